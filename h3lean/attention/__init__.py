@@ -1,0 +1,1 @@
+"""Attention kernels behind one interface, and the choice among them."""

@@ -1,0 +1,1 @@
+"""The memory schedule of a forward, independent of any host."""

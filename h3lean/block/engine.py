@@ -1,0 +1,141 @@
+"""Plans a forward, makes room for it, and runs it again with less if memory still runs out."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import torch
+
+from ..attention.interface import Attention
+from ..geometry import Clip, Widths, ceil_div
+from ..plan import GIB, Plan, Room, Route, Workload, choose, refusal, shrink
+from ..settings import Settings
+from .kernels import Kernels
+from .schedule import Schedule
+from .weights import AttentionLayers, MlpLayers
+
+logger = logging.getLogger("h3lean")
+
+Result = TypeVar("Result")
+
+EVERYTHING = 2**62
+
+
+class Host(Protocol):
+    def room(self) -> Room: ...
+
+    def make_room(self, free_bytes: int) -> None:
+        """Evict weights until this much is free, or none are left."""
+
+    def is_out_of_memory(self, error: Exception) -> bool: ...
+
+    def abandon_forward(self) -> None:
+        """Release whatever a failed forward left pinned or cached."""
+
+    def check_interrupt(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    """One forward, as a host describes it."""
+
+    tokens: int
+    widths: Widths
+    blocks: Sequence[tuple[AttentionLayers, MlpLayers]]
+    kernels: Kernels
+    attentions: Sequence[Attention]
+    guest_bytes_per_token: int = 0
+    clip: Clip | None = None
+
+    def workload(self) -> Workload:
+        device = self.kernels.platform.device
+        return Workload(
+            self.tokens,
+            self.widths,
+            self.kernels.platform.dtype.itemsize,
+            self.kernels.stream_dtype.itemsize,
+            attention_route=max(self.kernels.route(attention) for attention, _ in self.blocks),
+            mlp_route=max(self.kernels.route(mlp) for _, mlp in self.blocks),
+            can_compact=all(attention.out.convrot for attention, _ in self.blocks),
+            attention_scratch=max(attention.scratch for attention in self.attentions),
+            keep_heads_together=any(attention.foreign for attention in self.attentions),
+            weight_copy_bytes=max(
+                max(sum(layer.copy_bytes for layer in attention.qkv), mlp.expand.copy_bytes + mlp.contract.copy_bytes)
+                for attention, mlp in self.blocks
+            ),
+            guest_bytes_per_token=self.guest_bytes_per_token,
+            processors=torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1,
+        )
+
+    def describe(self, work: Workload, plan: Plan) -> str:
+        layers = [each for a, mlp in self.blocks for each in (*a.qkv, a.out, mlp.expand, mlp.contract)]
+        parts = [
+            f"{self.tokens:,} tokens in {plan.peak_bytes / GIB:.2f} GiB of activations",
+            f"{ceil_div(self.widths.heads, plan.heads_per_group)} x {plan.heads_per_group} heads",
+            f"chunks of {plan.chunk:,} and {plan.mlp_chunk:,} tokens",
+            "attention " + " and ".join(sorted({attention.name for attention in self.attentions})),
+            self.kernels.describe((work.attention_route, work.mlp_route), layers),
+        ]
+        if plan.compact and work.attention_route is not Route.FUSED:
+            parts.append("attention output held as INT8 to save memory, so results differ slightly from a roomier run")
+        return "; ".join(parts)
+
+
+class Engine:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.plan: Plan | None = None  # that of the latest forward
+        self.report = ""
+        self._plans: dict[Workload, Plan] = {}
+
+    def forget_plans(self) -> None:
+        """Plans are kept from step to step; call this when a new run starts."""
+        self._plans.clear()
+
+    def working_set(self, job: Job, room: Room) -> int:
+        """The bytes that the host should leave free. Raises if the job cannot fit."""
+        work = job.workload()
+        return _with_guests(work, self._choose(job, work, room))
+
+    def run(self, job: Job, host: Host, forward: Callable[[Schedule], Result]) -> Result:
+        """`forward` must start from its inputs each time: a failed try leaves the residual half updated."""
+        work = job.workload()
+        plan = self._plans.get(work)
+        if plan is None:
+            plan = self._choose(job, work, host.room())
+            self._adopt(job, work, plan)
+            host.make_room(_with_guests(work, plan))
+
+        wanted = _with_guests(work, plan)
+        while True:
+            self.plan = plan
+            try:
+                return forward(Schedule(plan, job.kernels, host.check_interrupt))
+            except Exception as error:
+                if not host.is_out_of_memory(error) or wanted == EVERYTHING:
+                    raise
+            # Outside the handler, so that the traceback no longer holds the failed forward's tensors.
+            host.abandon_forward()
+            smaller = shrink(work, self.settings, plan)
+            plan, wanted = (smaller, wanted + GIB) if smaller else (plan, EVERYTHING)
+            logger.warning("h3lean: out of memory; evicting weights and repeating the step")
+            self._adopt(job, work, plan)
+            host.make_room(wanted)
+
+    def _choose(self, job: Job, work: Workload, room: Room) -> Plan:
+        plan = choose(work, self.settings, room)
+        if plan is None:
+            raise refusal(work, self.settings, room.free_bytes, job.clip)
+        return plan
+
+    def _adopt(self, job: Job, work: Workload, plan: Plan) -> None:
+        self._plans[work] = plan
+        self.report = job.describe(work, plan)
+        logger.info("h3lean: %s", self.report)
+
+
+def _with_guests(work: Workload, plan: Plan) -> int:
+    return plan.peak_bytes + work.tokens * work.guest_bytes_per_token

@@ -1,0 +1,56 @@
+"""Which operations serve a sublayer, given the platform and its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ..geometry import TILE
+from ..kernels.support import Platform
+from ..plan import Route
+from ..settings import Settings
+from .portable import PortableOps
+from .weights import AttentionLayers, Layer, MlpLayers
+
+
+class Kernels:
+    def __init__(self, settings: Settings, device: torch.device, stream_dtype: torch.dtype) -> None:
+        self.stream_dtype = stream_dtype
+        self.platform = Platform(device, torch.float16 if settings.precision == "fp16" else stream_dtype, settings.kernels)
+
+    def route(self, layers: AttentionLayers | MlpLayers) -> Route:
+        if isinstance(layers, MlpLayers):
+            # The host's layer costs memory by what it returns, and `contract` returns little.
+            route = max(layers.expand.route, min(layers.contract.route, Route.WEIGHTS))
+        else:
+            route = max(*(layer.route for layer in layers.qkv), min(layers.out.route, Route.WEIGHTS))
+            if layers.head_dim != TILE:
+                route = max(route, Route.WEIGHTS)
+        return Route.WEIGHTS if route is Route.FUSED and self.platform.why_no_hopper_matmul() else route
+
+    def ops(self, layers: AttentionLayers | MlpLayers, input_dtype: torch.dtype) -> Any:
+        dtype = self.platform.dtype
+        if self.route(layers) is not Route.FUSED:
+            return self.portable(dtype, protected=input_dtype != dtype)
+        from .fused import FusedOps  # imports Gluon
+
+        return FusedOps(dtype)
+
+    def portable(self, dtype: torch.dtype, protected: bool = False) -> PortableOps:
+        return PortableOps(self.platform.why_no_triton() is None, dtype, protected)
+
+    def describe(self, routes: Iterable[Route], layers: Iterable[Layer]) -> str:
+        if max(routes) is Route.FUSED:
+            return "Hopper INT8 kernels"
+        layers = list(layers)
+        text = "library kernels"
+        if all(layer.route is Route.FUSED for layer in layers):
+            text += f" (as {self.platform.why_no_hopper_matmul() or 'heads are not 128 wide'})"
+        if self.platform.dtype != self.stream_dtype:
+            text += " in protected fp16"
+        if opaque := sum(layer.route is Route.OPAQUE for layer in layers):
+            text += f", {opaque} layers through the host's own code"
+        no_triton = self.platform.why_no_triton()
+        return text + (f", torch glue (as {no_triton})" if no_triton else ", Triton glue")

@@ -1,0 +1,76 @@
+"""A block's operations on any card and any weights: library products, with our glue between them."""
+
+from __future__ import annotations
+
+import comfy_kitchen
+import torch
+from comfy_kitchen.tensor import TensorWiseINT8Layout
+from torch import Tensor
+
+from ..geometry import ROTATION
+from ..kernels import modulate, residual, swiglu
+from ..kernels.operands import Gate, Norm, Quantized, Rotary
+from .weights import Linear, Projection, is_int8
+
+
+# The results of out_proj and fc2 pass float16's range. Protected, their inputs
+# shrink by these powers of two and the float32 gate makes up for it.
+OUT_PROJ_HEADROOM, FC2_HEADROOM = 64, 256
+
+
+class PortableOps:
+    always_compact = False
+
+    def __init__(self, triton: bool, dtype: torch.dtype, protected: bool = False) -> None:
+        self.dtype, self.protected = dtype, protected
+        self._modulate = modulate.modulate if triton else modulate.modulate_torch
+        self._swiglu = swiglu.swiglu if triton else swiglu.swiglu_torch
+        self.add_gated_ = residual.add_gated_ if triton else residual.add_gated_torch_
+
+    def prepare(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return self._modulate(x, norm, self.dtype) if norm else x.to(self.dtype)
+
+    def project_heads(self, x: Tensor, qkv: Projection, rotary: Rotary, out: Tensor | None) -> Tensor:
+        out = qkv(x) if out is None else out.copy_(qkv(x))
+        q, k, _ = out.view(1, len(out), 3, -1, rotary.weights.shape[1]).unbind(2)
+        matrices, turning = rotary.matrices[None, :, None], 2 * rotary.matrices.shape[1]
+        comfy_kitchen.rms_rope_split_half_(q, k, matrices, *rotary.weights, epsilon=rotary.eps, rot_dim=turning)
+        return out
+
+    def compact_(self, out: Quantized, x: Tensor) -> None:
+        # To Kitchen, each rotation is a weight row with a scale of its own.
+        values, params = TensorWiseINT8Layout.quantize(x.reshape(-1, ROTATION), per_channel=True, convrot=True)
+        out.values.copy_(values.view(out.values.shape))
+        out.scales.copy_(params.scale.view(out.scales.shape))
+
+    def add_projection_(self, stream: Tensor, x: Tensor | Quantized, linear: Projection, gate: Gate) -> None:
+        if isinstance(x, Quantized):
+            x = _expand(x, self.dtype)
+        if self.protected:
+            x, gate = x.div_(OUT_PROJ_HEADROOM), gate.times(OUT_PROJ_HEADROOM)
+        self.add_gated_(stream, linear(x), gate)
+
+    def add_mlp_(
+        self, stream: Tensor, x: Tensor, expand: Projection, contract: Projection, gate_first: bool, gate: Gate
+    ) -> None:
+        if self.protected:
+            update, gate = contract(self._swiglu(expand(x), gate_first, 1 / FC2_HEADROOM)), gate.times(FC2_HEADROOM)
+        elif gate_first and isinstance(contract, Linear) and is_int8(contract.weight):
+            params = contract.weight.params
+            update = comfy_kitchen.int8_linear(
+                expand(x),
+                *TensorWiseINT8Layout.get_plain_tensors(contract.weight),
+                out_dtype=x.dtype,
+                convrot=params.convrot,
+                convrot_groupsize=params.convrot_groupsize,
+                input_act="swiglu",
+            )
+        else:
+            update = contract(self._swiglu(expand(x), gate_first))
+        self.add_gated_(stream, update, gate)
+
+
+def _expand(x: Quantized, dtype: torch.dtype) -> Tensor:
+    values = x.values.view(-1, ROTATION)
+    params = TensorWiseINT8Layout.Params(x.scales.view(-1, 1), dtype, tuple(values.shape), convrot=True)
+    return TensorWiseINT8Layout.dequantize(values, params).view(x.values.shape)

@@ -1,0 +1,137 @@
+"""A block's weights as a host lends them, and slices of them by head."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from comfy_kitchen import tensor as kitchen
+from torch import Tensor
+from torch.nn import functional
+
+from ..geometry import ROTATION
+from ..plan import Route
+
+Projection = Callable[[Tensor], Tensor]
+
+# Every tensor of these layouts is either shared by all output rows or stored
+# row by row (block scales in runs of 128 rows, and a head is 128 rows).
+ROW_MAJOR_LAYOUTS = (
+    kitchen.TensorWiseINT8Layout,
+    kitchen.TensorCoreFP8Layout,
+    kitchen.TensorCoreMXFP8Layout,
+    kitchen.TensorCoreNVFP4Layout,
+    kitchen.AsymW4A8Int8Layout,
+    kitchen.TensorCoreConvRotW4A4Layout,
+)
+PER_ROW_FIELDS = ("scale", "block_scale", "s_channel")
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A bias-free layer's borrowed weight: floats, or a comfy-kitchen tensor that dispatches its own product."""
+
+    weight: Any
+    quantize_input: Callable[[Tensor], Tensor] | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(self.quantize_input(x) if self.quantize_input else x, self.weight)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A host's linear layer. What `borrow` yields is valid until the context ends."""
+
+    borrow: Callable[[], AbstractContextManager[Projection]]
+    route: Route  # the leanest that this layer allows
+    convrot: bool = False
+    copy_bytes: int = 0  # what borrowing allocates
+
+    @classmethod
+    def opaque(cls, module: Projection, weight: Any = None, copy_bytes: int = 0) -> Layer:
+        return cls(lambda: nullcontext(module), Route.OPAQUE, is_convrot(weight), copy_bytes)
+
+
+@dataclass(frozen=True)
+class AttentionLayers:
+    qkv: tuple[Layer, ...]  # one layer for all three, or one each
+    out: Layer
+    heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class MlpLayers:
+    expand: Layer
+    contract: Layer
+    gate_first: bool
+
+
+def is_quantized(weight: Any) -> bool:
+    return isinstance(weight, kitchen.QuantizedTensor)
+
+
+def is_int8(weight: Any) -> bool:
+    return is_quantized(weight) and weight.layout_cls is kitchen.TensorWiseINT8Layout and not weight.params.transposed
+
+
+def is_convrot(weight: Any) -> bool:
+    return is_int8(weight) and weight.params.convrot and weight.params.convrot_groupsize == ROTATION
+
+
+def is_sliceable(weight: Any) -> bool:
+    if not is_quantized(weight):
+        return type(weight) in (Tensor, torch.nn.Parameter)
+    params = weight.params
+    repacked = getattr(params, "transposed", False) or getattr(params, "mma_packed", False)
+    return issubclass(weight.layout_cls, ROW_MAJOR_LAYOUTS) and not repacked and getattr(params, "correction", None) is None
+
+
+def route_of(weight: Any) -> Route:
+    if is_convrot(weight) and len(weight) % ROTATION == 0:
+        return Route.FUSED
+    return Route.WEIGHTS if is_sliceable(weight) else Route.OPAQUE
+
+
+def norm_weight(norm: Projection, width: int, like: Tensor) -> Tensor:
+    """An RMS norm's weight, read by normalising a constant, so that the host applies its LoRAs and offloading."""
+    return norm(like.new_full((1, width), 1024.0))[0]
+
+
+def select_heads(qkv: Sequence[Projection], columns: slice, inner: int) -> Projection:
+    """The projection onto Q, K and V of a few heads. Slicing a weight by output rows is exact."""
+    if len(qkv) == 1 and columns.stop - columns.start == inner:
+        return qkv[0]
+    starts = range(0, 3 * inner, inner) if len(qkv) == 1 else [0]
+    spans = [slice(start + columns.start, start + columns.stop) for start in starts]
+    linears = [each for each in qkv if isinstance(each, Linear) and is_sliceable(each.weight)]
+    if len(linears) == len(qkv) and len({type(each.weight) for each in linears}) == 1:
+        return dataclasses.replace(linears[0], weight=stack_rows([each.weight for each in linears], spans))
+
+    def project_all_then_select(x: Tensor) -> Tensor:
+        return torch.cat([result[:, span] for result in (each(x) for each in qkv) for span in spans], dim=1)
+
+    return project_all_then_select
+
+
+def stack_rows(weights: list[Any], spans: list[slice]) -> Any:
+    def stack(tensors: list[Tensor]) -> Tensor:
+        # As bytes, because `cat` lacks some 8-bit float types.
+        rows = [tensor.reshape(len(tensor), -1).view(torch.uint8)[span] for tensor in tensors for span in spans]
+        return torch.cat(rows).view(tensors[0].dtype).view(-1, *tensors[0].shape[1:])
+
+    first = weights[0]
+    if not is_quantized(first):
+        return stack(weights)
+    data = stack([weight._qdata for weight in weights])
+    fields = {
+        name: stack([getattr(weight.params, name) for weight in weights])
+        for name in PER_ROW_FIELDS
+        if hasattr(first.params, name) and getattr(first.params, name).numel() > 1
+    }
+    params = dataclasses.replace(first.params, orig_shape=(len(data), first.shape[1]), **fields)
+    return kitchen.QuantizedTensor(data, first._layout_cls, params)

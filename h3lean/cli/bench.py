@@ -1,0 +1,125 @@
+"""`h3lean bench`: whole steps of a full-width model with random weights, stock and lean in one run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.metadata
+import json
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import __version__, synthetic
+from ..errors import DoesNotFitError, UnsupportedError
+from ..geometry import Clip
+from ..plan import GIB
+from .measure import StepMeter, print_table, relative_error
+from .modes import MODES, Mode
+
+
+def run(
+    comfyui: Path | None,
+    clips: Sequence[Clip],
+    modes: Sequence[str],
+    blocks: int,
+    steps: int,
+    weights: str,
+    error: bool,
+    json: Path | None,
+) -> None:
+    if not torch.cuda.is_available():
+        raise UnsupportedError("bench needs a GPU, and torch sees none. `h3lean demo` runs anywhere.")
+    if json and not json.parent.is_dir():
+        raise UnsupportedError(f"Cannot write {json}: the folder {json.parent} does not exist.")
+    subject_class, host = _host(comfyui)
+    device = torch.device("cuda")
+    dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    setup = {"card": torch.cuda.get_device_name(), "host": host, **_versions(), "weights": weights, "blocks": blocks}
+    print(", ".join(f"{name} {value}" for name, value in setup.items()), flush=True)
+
+    tensors = synthetic.checkpoint(synthetic.Recipe(blocks=blocks, weights=weights), device)
+    reference = subject_class(synthetic.in_float32(tensors), torch.float32) if error else None
+    subject = subject_class(tensors, dtype)
+    del tensors
+    results = []
+    for clip in clips:
+        expected = reference and reference.sample(clip, steps, None, "default", StepMeter(device))
+        rows = {name: _measure(subject, clip, MODES[name], blocks, steps, expected) for name in MODES if {name, "all"} & {*modes}}
+        _show(clip, rows)
+        results.append({"clip": str(clip), "tokens": _tokens(clip), "modes": rows})
+    if json:
+        _write(json, {**setup, "steps": steps, "results": results})
+
+
+def _host(comfyui: Path | None) -> tuple[Any, str]:
+    if comfyui:
+        from ..hosts.comfyui.standalone import ComfySubject, import_comfyui
+
+        return ComfySubject, f"ComfyUI {import_comfyui(comfyui)}"
+    from ..hosts.diffusers.standalone import DiffusersSubject
+
+    return DiffusersSubject, f"diffusers {importlib.metadata.version('diffusers')}"
+
+
+def _versions() -> dict[str, str]:
+    versions = {"h3lean": __version__, "torch": torch.__version__}
+    for package in ("comfy-kitchen", "triton", "triton-windows"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def _tokens(clip: Clip) -> int:
+    return clip.tokens + synthetic.TEXT_TOKENS
+
+
+def _measure(subject: Any, clip: Clip, mode: Mode, blocks: int, steps: int, expected: list[Tensor] | None) -> dict[str, Any]:
+    sample = functools.partial(subject.sample, clip, settings=mode.settings, attention=mode.host_attention)
+    device = torch.device("cuda")
+    try:
+        subject.use_blocks(1)  # enough to compile and warm up every kernel
+        sample(steps=1, each_step=StepMeter(device))
+        subject.use_blocks(blocks)
+        latents = sample(steps=steps, each_step=(meter := StepMeter(device)))
+    except torch.OutOfMemoryError:
+        return {"failed": "out of memory"}
+    except (DoesNotFitError, UnsupportedError) as refusal:
+        return {"failed": str(refusal)}
+    finally:
+        subject.use_blocks(blocks)
+    row = {"seconds": round(statistics.median(meter.seconds), 5), "peak_bytes": meter.peak_bytes, "plan": subject.report}
+    for stream, actual, exact in zip(("video", "audio"), latents, expected or (), strict=False):
+        row[f"{stream}_error"] = round(relative_error(actual, exact), 6)
+    return row
+
+
+def _show(clip: Clip, rows: dict[str, dict[str, Any]]) -> None:
+    errors = [key for key in ("video_error", "audio_error") if any(key in row for row in rows.values())]
+    table = [["mode", "s a step", "speed", "peak GiB", "KiB a token", *(key.replace("_", " ") for key in errors)]]
+    for name, row in rows.items():
+        if "failed" not in row:
+            baseline = next((each for each in (MODES[name].baseline, "stock") if "seconds" in rows.get(each, {})), name)
+            table.append(
+                [
+                    name,
+                    f"{row['seconds']:.4f}",
+                    "" if baseline == name else f"{rows[baseline]['seconds'] / row['seconds']:.2f}x {baseline}",
+                    f"{row['peak_bytes'] / GIB:.2f}",
+                    f"{row['peak_bytes'] / 1024 / _tokens(clip):.1f}",
+                    *(f"{row[key]:.3%}" for key in errors),
+                ]
+            )
+    print(f"\n{clip}, {_tokens(clip):,} tokens")
+    print_table(table)
+    for name, row in rows.items():
+        if "failed" in row:
+            print(f"{name}: {row['failed']}")
+
+
+def _write(path: Path, results: dict[str, Any]) -> None:
+    path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")

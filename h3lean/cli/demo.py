@@ -1,0 +1,36 @@
+"""`h3lean demo`: a seeded miniature H3, sampled by diffusers alone and through h3lean."""
+
+from __future__ import annotations
+
+import torch
+
+from .. import synthetic
+from ..geometry import Clip, Widths
+from ..hosts.diffusers.standalone import DiffusersSubject
+from ..plan import MIB
+from ..settings import Settings
+from .measure import StepMeter, print_table, relative_error
+
+WIDTHS = Widths(hidden=512, heads=8, ffn=1536)
+STEPS = 2
+
+
+def run() -> None:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = torch.bfloat16 if native_bf16 else torch.float32
+    clip = Clip(1344, 768, 124) if device.type == "cuda" else Clip(512, 320, 73)
+    # So small a model would fit in one piece, so the demo asks for the cuts that a real one gets.
+    settings = Settings(heads_per_group=2, chunk_tokens=8192 if device.type == "cuda" else 512)
+    print(f"Sampling a miniature H3 with random weights: {clip}, {STEPS} steps, {dtype} on {device}.\n", flush=True)
+
+    tensors = synthetic.checkpoint(synthetic.Recipe(WIDTHS, blocks=2, weights="bf16"), device)
+    subject = DiffusersSubject(tensors, dtype)
+    rows, results = [["", "seconds a step", "peak activations"]], []
+    for name, choice in (("stock", None), ("h3lean", settings)):
+        meter = StepMeter(device)
+        results.append(subject.sample(clip, STEPS, choice, "default", meter))
+        rows.append([name, f"{meter.seconds[-1]:.3f}", f"{meter.peak_bytes / MIB:.0f} MiB"])
+    print_table(rows)
+    video, audio = (relative_error(lean, stock) for stock, lean in zip(*results, strict=True))
+    print(f"\nRelative difference from stock: video {video:.1e}, audio {audio:.1e}")

@@ -1,0 +1,93 @@
+"""Argument parsing. Commands import torch only when they run."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .. import __version__
+from ..errors import H3LeanError
+from ..geometry import PIXELS_PER_TOKEN, Clip
+from .modes import MODES
+
+LARGEST_CLIP_TOKENS = 1_000_000
+
+
+def clip(text: str) -> Clip:
+    match = re.fullmatch(r"(\d+)\s*[x×*]\s*(\d+)\s*[x×*]\s*(\d+)", text.strip(), re.IGNORECASE)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not WIDTHxHEIGHTxFRAMES, such as 864x480x124")
+    parsed = Clip(*map(int, match.groups()))
+    if not parsed.video_tokens or not parsed.frames or parsed.width % PIXELS_PER_TOKEN or parsed.height % PIXELS_PER_TOKEN:
+        raise argparse.ArgumentTypeError(f"{text!r} needs a width and a height that are multiples of 32, and some frames")
+    if parsed.video_tokens > LARGEST_CLIP_TOKENS:
+        raise argparse.ArgumentTypeError(f"{text!r} has more than {LARGEST_CLIP_TOKENS:,} tokens")
+    return parsed
+
+
+def count(text: str) -> int:
+    if not 1 <= int(text) <= 50:
+        raise argparse.ArgumentTypeError(f"{text} is not between 1 and 50")
+    return int(text)
+
+
+def path(text: str) -> Path:
+    """As pasted from a file manager, too: Windows copies a path with quotes around it."""
+    return Path(text.strip().strip('"')).expanduser()
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(prog="h3lean", description="MiniMax H3 in far less GPU memory, and faster.")
+    root.add_argument("--version", action="version", version=f"h3lean {__version__}")
+    commands = root.add_subparsers(dest="command", required=True)
+    commands.add_parser("demo", help="sample a miniature H3 with and without h3lean; needs no GPU and no downloads")
+
+    bench = commands.add_parser("bench", help="time full-width blocks with random weights on this GPU, against stock")
+    bench.add_argument(
+        "--comfyui",
+        type=path,
+        default=os.environ.get("COMFYUI_PATH") or None,
+        metavar="FOLDER",
+        help="compare with this ComfyUI install (default: $COMFYUI_PATH; without one, with diffusers)",
+    )
+    bench.add_argument(
+        "--clips",
+        type=clip,
+        nargs="+",
+        default=[Clip(864, 480, 124), Clip(1344, 768, 124)],
+        metavar="WxHxFRAMES",
+        help="default: 864x480x124 1344x768x124",
+    )
+    bench.add_argument(
+        "--modes",
+        nargs="+",
+        choices=[*MODES, "all"],
+        default=["stock", "lean", "lowest"],
+        metavar="MODE",
+        help=f"default: stock lean lowest. Any of: {', '.join(MODES)}, all",
+    )
+    bench.add_argument("--blocks", type=count, default=2, help="default: 2; the real model has 50")
+    bench.add_argument("--steps", type=count, default=3, help="timed steps, of which the median counts (default: 3)")
+    bench.add_argument("--weights", choices=["int8", "bf16"], default="int8", help="default: int8")
+    bench.add_argument("--error", action="store_true", help="also compare each result with a float32 run")
+    bench.add_argument("--json", type=path, metavar="FILE", help="also write the results to this file")
+    return root
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = vars(parser().parse_args(argv))
+    try:
+        importlib.import_module(f".{arguments.pop('command')}", __package__).run(**arguments)
+    except ModuleNotFoundError as error:
+        message = f'{error.name} is not installed. In the h3lean folder, run: pip install ".[standalone]"'
+    except (H3LeanError, OSError) as error:
+        message = str(error)
+    else:
+        return 0
+    print(f"h3lean: {message}", file=sys.stderr)
+    return 1

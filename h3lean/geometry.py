@@ -1,0 +1,104 @@
+"""Frames, latents and tokens of an H3 clip, and the sizes of the model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+FPS = 24
+AUDIO_LATENTS_PER_SECOND = 40
+PIXELS_PER_LATENT = 16
+PIXELS_PER_TOKEN = 32
+VIDEO_CHANNELS = 24
+AUDIO_CHANNELS = 32
+
+# Clips have 17k + 5 frames, which the VAE turns into 5k + 2 latent frames.
+FIRST_FRAMES, FRAME_STEP = 5, 17
+FIRST_LATENTS, LATENT_STEP = 2, 5
+
+# ConvRot rotates runs of this many input channels: exactly two heads.
+ROTATION = 256
+
+# Kernels work on whole tiles of this many tokens.
+TILE = 128
+
+
+@dataclass(frozen=True)
+class Widths:
+    """The defaults are those of the released model."""
+
+    hidden: int = 5376
+    heads: int = 56
+    head_dim: int = 128
+    ffn: int = 14336
+
+    @property
+    def inner(self) -> int:
+        return self.heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class Clip:
+    width: int
+    height: int
+    frames: int
+
+    @classmethod
+    def of_latent(cls, frames: int, height: int, width: int) -> Clip:
+        steps = max(0, (frames - FIRST_LATENTS) // LATENT_STEP)
+        return cls(width * PIXELS_PER_LATENT, height * PIXELS_PER_LATENT, FIRST_FRAMES + steps * FRAME_STEP)
+
+    @property
+    def _steps(self) -> int:
+        return max(0, ceil_div(self.frames - FIRST_FRAMES, FRAME_STEP))
+
+    @property
+    def video_shape(self) -> tuple[int, int, int, int, int]:
+        frames = FIRST_LATENTS + self._steps * LATENT_STEP
+        return 1, VIDEO_CHANNELS, frames, self.height // PIXELS_PER_LATENT, self.width // PIXELS_PER_LATENT
+
+    @property
+    def audio_shape(self) -> tuple[int, int, int, int]:
+        frames = FIRST_FRAMES + self._steps * FRAME_STEP
+        return 1, AUDIO_CHANNELS, 2, round(frames * AUDIO_LATENTS_PER_SECOND / FPS)
+
+    @property
+    def video_tokens(self) -> int:
+        per_frame = ceil_div(self.height, PIXELS_PER_TOKEN) * ceil_div(self.width, PIXELS_PER_TOKEN)
+        return self.video_shape[2] * per_frame
+
+    @property
+    def audio_tokens(self) -> int:
+        return 2 * self.audio_shape[3]
+
+    @property
+    def tokens(self) -> int:
+        return self.video_tokens + self.audio_tokens
+
+    def shortened_by(self, tokens: int) -> Clip | None:
+        """The longest clip of this size that has at least `tokens` fewer."""
+        lengths = (FIRST_FRAMES + steps * FRAME_STEP for steps in range(self._steps, -1, -1))
+        clips = (Clip(self.width, self.height, frames) for frames in lengths)
+        return next((clip for clip in clips if clip.tokens <= self.tokens - tokens), None)
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}x{self.frames}"
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def spans(total: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, total)) for start in range(0, total, step)]
+
+
+def token_chunks(tokens: int, chunk: int) -> list[slice]:
+    """Cut a sequence into chunks of fewer than `chunk + TILE` tokens.
+
+    A remainder below one tile joins the last chunk: libraries switch to other
+    kernels, which round differently, for a handful of rows.
+    """
+    chunks = spans(tokens, chunk)
+    if len(chunks) > 1 and tokens - chunks[-1].start < TILE:
+        chunks[-2:] = [slice(chunks[-2].start, tokens)]
+    return chunks

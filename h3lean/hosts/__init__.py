@@ -1,0 +1,1 @@
+"""Adapters between the engine and the programs that own the model."""

@@ -1,0 +1,184 @@
+"""The lean parts of one forward, standing in for those of ComfyUI's H3 model while it runs.
+
+They are set on the module instances for the length of one call. That puts them beneath
+the block patch slots and shows them other packs' patches, whatever the order of nodes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from comfy.ldm.minimax import model as h3
+from torch import Tensor
+
+from ...attention.choice import AttentionChoice
+from ...block.edges import DeferredRows, edge_chunks
+from ...block.schedule import Modulation, Schedule
+from ...block.weights import norm_weight
+from ...kernels.operands import Rotary, TokenRows
+from ..modules import has_hooks, has_own_forward, is_patched
+from .attention import users_attention
+from .layers import attention_layers, mlp_layers
+
+
+BLOCK_PATCH = "another node's patch on the blocks"
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Shadow a method on one instance."""
+    previous = vars(owner).get(name)
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        if previous is None:
+            del vars(owner)[name]
+        else:
+            vars(owner)[name] = previous
+
+
+def keeps_host_block(block: Any) -> bool:
+    """Whether a patch needs the block's own forward. Its attention and MLP can still be lean."""
+    return (
+        has_own_forward(block)
+        or type(block).forward is not h3.DiTBlock.forward
+        or any(map(is_patched, (block.norm1, block.norm2, block.mlp)))
+        or type(block.mlp) is not h3.MLP
+    )
+
+
+def has_foreign_attention(block: Any) -> bool:
+    return is_patched(block.attn) or type(block.attn) is not h3.Attention
+
+
+class LeanForward:
+    def __init__(self, schedule: Schedule, choice: AttentionChoice) -> None:
+        self.schedule, self.choice = schedule, choice
+        self.dtype = schedule.kernels.platform.dtype
+
+    @contextmanager
+    def installed(self, model: Any, guest_blocks: list[Any]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for block in model.blocks:
+                if keeps_host_block(block):
+                    stack.enter_context(self._lean_sublayers(block))
+                else:
+                    stack.enter_context(_standing_in(block, self.block))
+            for block in guest_blocks:
+                stack.enter_context(self._lean_sublayers(block))
+            embed, finish = model.video_patch_proj, model.final_layer
+            if not has_hooks(embed):
+                stack.enter_context(replaced(embed, "forward", functools.partial(DeferredRows, embed.forward)))
+            if not has_own_forward(finish):
+                stack.enter_context(_standing_in(finish, _final_layer))
+            yield
+
+    @contextmanager
+    def _lean_sublayers(self, block: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            if type(block.attn) is h3.Attention and not has_own_forward(block.attn):
+                stack.enter_context(_standing_in(block.attn, self.attention))
+            patch = None if type(block.mlp) is h3.MLP and not has_own_forward(block.mlp) else block.mlp.forward
+            stack.enter_context(_standing_in(block.mlp, functools.partial(self.mlp, patch)))
+            yield
+
+    def block(
+        self,
+        block: Any,
+        x: Tensor,
+        t_emb: Tensor,
+        mod_segments: Any,
+        rope_freqs: Tensor,
+        transformer_options: dict[str, Any] | None = None,
+        attention: Any = None,
+        **unknown: Any,
+    ) -> Tensor:
+        options = {} if transformer_options is None else transformer_options
+        if unknown or rope_freqs is None or not x.is_contiguous():
+            if attention is not None:
+                self.choice.yield_to(BLOCK_PATCH)
+                unknown["attention"] = attention
+            with self._lean_sublayers(block):
+                return type(block).forward(block, x, t_emb, mod_segments, rope_freqs, options, **unknown)
+
+        rows, tables = TokenRows.from_runs(mod_segments, x), block.adaln_proj(t_emb)
+        first, second = (
+            Modulation.of(norm_weight(norm, x.shape[1], x), norm.eps, own_tables, rows, x.dtype)
+            for norm, own_tables in ((block.norm1, tables[:3]), (block.norm2, tables[3:]))
+        )
+        if attention is not None or has_foreign_attention(block):
+            self.choice.yield_to(BLOCK_PATCH)
+            foreign = block.attn if attention is None else attention
+            attend = functools.partial(foreign, rope_freqs=rope_freqs, transformer_options=options)
+            self.schedule.add_foreign_attention_(x, first, attend)
+        else:
+            self._add_attention_(x, x, block.attn, first, rope_freqs, options)
+        self.schedule.add_mlp_(x, x, mlp_layers(block.mlp, x.device, self.dtype), second)
+        return x
+
+    def attention(
+        self,
+        attn: Any,
+        x: Tensor,
+        rope_freqs: Tensor | None = None,
+        transformer_options: dict[str, Any] | None = None,
+        **unknown: Any,
+    ) -> Tensor:
+        options = {} if transformer_options is None else transformer_options
+        if unknown or rope_freqs is None or not self._is_planned(x):
+            self.choice.yield_to(BLOCK_PATCH)
+            return type(attn).forward(attn, x, rope_freqs, options, **unknown)
+        # A patch that protects float16 has out_proj return more than float16 holds.
+        widened = x.dtype == torch.float16 and has_own_forward(attn.out_proj)
+        out = x.new_zeros(x.shape, dtype=torch.float32 if widened else x.dtype)
+        self._add_attention_(out, x.contiguous(), attn, Modulation.neutral(out), rope_freqs, options)
+        return out
+
+    def mlp(self, patch: Callable[..., Tensor] | None, mlp: Any, x: Tensor, *args: Any, **unknown: Any) -> Tensor:
+        forward = patch or functools.partial(type(mlp).forward, mlp)
+        if args or unknown or x.ndim != 2:
+            return forward(x, *args, **unknown)
+        if patch or not self._is_planned(x):
+            return self.schedule.map_chunks(forward, x)
+        out = x.new_zeros(x.shape)
+        self.schedule.add_mlp_(out, x.contiguous(), mlp_layers(mlp, x.device, self.dtype), Modulation.neutral(x))
+        return out
+
+    def _is_planned(self, x: Tensor) -> bool:
+        return x.dtype in (self.dtype, self.schedule.kernels.stream_dtype)
+
+    def _add_attention_(
+        self, stream: Tensor, x: Tensor, attn: Any, modulation: Modulation, rope_freqs: Tensor, options: dict[str, Any]
+    ) -> None:
+        weights = torch.stack([norm_weight(norm, attn.head_dim, x) for norm in (attn.q_norm, attn.k_norm)])
+        rotary = Rotary(weights, attn.q_norm.eps, rope_freqs[0, :, 0])
+        layers = attention_layers(attn, x.device, self.dtype)
+        attention = self.choice.pick(users_attention(attn, options, x.device))
+        self.schedule.add_attention_(stream, x, layers, modulation, rotary, attention)
+
+
+def _standing_in(module: Any, forward: Callable[..., Any]) -> Any:
+    # A torch.compile node further on must call the schedule, not trace it.
+    return replaced(module, "forward", torch.compiler.disable(functools.partial(forward, module)))
+
+
+def _final_layer(
+    layer: Any, x: Tensor, t_emb: Tensor, video_seg: Any, audio_seg: Any, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor]:
+    """The host's own final layer, on the video rows a chunk at a time."""
+
+    def part(segment: Any, span: slice) -> tuple[int, int, Any]:
+        start, _, row = segment
+        return span.start, span.stop, row[span.start - start : span.stop - start] if torch.is_tensor(row) else row
+
+    first_audio_row = part(audio_seg, slice(audio_seg[0], min(audio_seg[0] + 1, audio_seg[1])))
+    results = [
+        type(layer).forward(layer, x, t_emb, part(video_seg, span), first_audio_row if i else audio_seg, *args, **kwargs)
+        for i, span in enumerate(edge_chunks(*video_seg[:2]))
+    ]
+    return torch.cat([video for video, _ in results]), results[0][1]

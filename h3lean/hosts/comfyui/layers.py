@@ -1,0 +1,103 @@
+"""ComfyUI's linear layers, lent to the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import comfy.model_management
+import comfy.ops
+import comfy.quant_ops
+import torch
+from torch import Tensor
+
+from ...block.weights import AttentionLayers, Layer, Linear, MlpLayers, is_convrot, is_quantized, route_of
+from ...plan import Route
+from ..modules import is_patched
+
+
+def attention_layers(attn: Any, device: torch.device, dtype: torch.dtype) -> AttentionLayers:
+    qkv, out = (_layer(module, device, dtype) for module in (attn.qkv_proj, attn.out_proj))
+    return AttentionLayers((qkv,), out, attn.heads, attn.head_dim)
+
+
+def mlp_layers(mlp: Any, device: torch.device, dtype: torch.dtype) -> MlpLayers:
+    return MlpLayers(_layer(mlp.fc1, device, dtype), _layer(mlp.fc2, device, dtype), gate_first=True)
+
+
+def _layer(module: Any, device: torch.device, dtype: torch.dtype) -> Layer:
+    weight = getattr(module, "weight", None)
+    float_bytes = module.in_features * module.out_features * dtype.itemsize
+    if not _is_plain(module) or route_of(weight) is Route.OPAQUE:
+        return Layer.opaque(module, weight, float_bytes)
+
+    stays_quantized = _stays_quantized(module, dtype)
+    off_device = weight.device != device
+    if getattr(module, "weight_lowvram_function", None) or module.weight_function:
+        copy_bytes = 2 * float_bytes  # a LoRA is merged in floats on the way
+    elif not stays_quantized and (is_quantized(weight) or weight.dtype != dtype):
+        copy_bytes = float_bytes
+    else:
+        copy_bytes = weight.nbytes if off_device and not hasattr(module, "_v") else 0
+    route = route_of(weight) if stays_quantized else Route.WEIGHTS
+    return Layer(lambda: _borrow(module, device, dtype), route, is_convrot(weight), copy_bytes)
+
+
+def _is_plain(module: Any) -> bool:
+    """Whether the layer is a cast followed by a product, and nothing else."""
+    kind = type(module)
+    known = kind in (comfy.ops.disable_weight_init.Linear, comfy.ops.manual_cast.Linear) or (
+        kind.__module__ == "comfy.ops" and kind.__qualname__.endswith("MixedPrecisionOps.Linear")
+    )
+    return (
+        known
+        and module.bias is None
+        and not is_patched(module)
+        and not getattr(module, "comfy_force_forward", False)
+        and getattr(module, "pre_quant_scale", None) is None
+    )
+
+
+def _stays_quantized(module: Any, dtype: torch.dtype) -> bool:
+    """Whether the host would multiply by the quantised weight, and not by its floats."""
+    if not is_quantized(module.weight) or module.weight_function or getattr(module, "_full_precision_mm", True):
+        return False
+    forced = getattr(module, "comfy_force_cast_weights", False)
+    return not forced or (module.weight.dtype == dtype and not _quantizes_input(module))
+
+
+def _quantizes_input(module: Any) -> bool:
+    return comfy.quant_ops.QUANT_ALGOS[module.quant_format].get("quantize_input", True)
+
+
+@contextmanager
+def _borrow(module: Any, device: torch.device, dtype: torch.dtype) -> Iterator[Linear]:
+    quantized = _stays_quantized(module, dtype)
+    # Unless it was prefetched, a streamed weight lands in a staging buffer that the next cast reuses.
+    staged = module.weight.device != device and not hasattr(module, "_prefetch")
+    quantize_input = _input_quantizer(module, device) if quantized and _quantizes_input(module) else None
+    with comfy.ops.CastBiasWeightContext(
+        module,
+        device=device,
+        dtype=module.weight.dtype if quantized else dtype,
+        offloadable=True,
+        compute_dtype=dtype,
+        want_requant=quantized,
+    ) as (weight, _):
+        if is_quantized(weight) and not quantized:
+            weight = weight.dequantize()
+        elif staged:
+            weight = weight.clone()
+        linear = Linear(weight, quantize_input)
+        if not staged:
+            yield linear
+    if staged:
+        yield linear
+
+
+def _input_quantizer(module: Any, device: torch.device) -> Callable[[Tensor], Tensor]:
+    scale = getattr(module, "input_scale", None)
+    if scale is not None:
+        scale = comfy.model_management.cast_to_device(scale, device, None)
+    return lambda x: comfy.quant_ops.QuantizedTensor.from_float(x, module.layout_type, scale=scale)

@@ -1,0 +1,56 @@
+"""ComfyUI's memory manager, as the engine's host."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import comfy.model_management as management
+import comfy.model_prefetch
+
+from ...plan import Room
+
+
+class ComfyHost:
+    def __init__(self, patcher: Any) -> None:
+        self.patcher = patcher
+        self.device = patcher.load_device
+
+    def room(self) -> Room:
+        free = management.get_free_memory(self.device)
+        if management.is_device_cpu(self.device):
+            return Room(free)
+        free += sum(each.model_loaded_memory() for each in self._loaded() if each.model.offload_device != self.device)
+        # With --highvram the weights are on the card from the start and never leave.
+        weights = 0 if self.patcher.offload_device == self.device else self.patcher.model_size()
+        # Streamed weights pass through two staging buffers of one block each.
+        staging = min(weights, 2 * weights // len(self.patcher.model.diffusion_model.blocks))
+        return Room(int(free - management.extra_reserved_memory() - staging), int(weights - staging))
+
+    def make_room(self, free_bytes: int) -> None:
+        if management.is_device_cpu(self.device):
+            return
+        free_bytes += management.extra_reserved_memory()
+        if management.get_free_memory(self.device) >= free_bytes:
+            return
+        # Unloading a model whole would strip its patches in the middle of sampling.
+        in_use = [each for each in self._loaded() if each.currently_used or each.model.model is self.patcher.model]
+        management.free_memory(free_bytes, self.device, keep_loaded=in_use)
+        evictable = self.patcher.loaded_size()
+        if self.patcher.is_dynamic():  # beyond its streamed pages it would drop the small, patched weights too
+            evictable -= self.patcher.model.model_loaded_weight_memory
+        shortfall = min(evictable, free_bytes - management.get_free_memory(self.device))
+        if shortfall > 0:
+            self.patcher.partially_unload(self.patcher.offload_device, int(shortfall))
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return management.is_oom(error)
+
+    def abandon_forward(self) -> None:
+        comfy.model_prefetch.cleanup_prefetch_queues()  # also drops the failed allocation graph
+        management.soft_empty_cache()
+
+    def check_interrupt(self) -> None:
+        management.throw_exception_if_processing_interrupted()
+
+    def _loaded(self) -> list[Any]:
+        return [each for each in management.current_loaded_models if each.device == self.device and each.model]

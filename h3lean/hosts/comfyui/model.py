@@ -1,0 +1,168 @@
+"""Attaches the engine to a ComfyUI model, through two wrappers on its patcher."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+import torch
+from comfy.ldm.minimax import model as h3
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+from torch import Tensor
+
+from ...attention.choice import AttentionChoice
+from ...attention.sparse import step_at
+from ...block.edges import require_finite
+from ...block.engine import Engine, Job
+from ...block.kernels import Kernels
+from ...block.schedule import Schedule
+from ...errors import UnsupportedError
+from ...geometry import Clip, Widths, ceil_div
+from ...settings import Settings
+from .attention import users_attention
+from .forward import LeanForward, has_foreign_attention, keeps_host_block, replaced
+from .layers import attention_layers, mlp_layers
+from .memory import ComfyHost
+
+KEY = "h3lean"
+PICTURES = ("cond", "ref_img", "video")
+
+
+def make_lean(patcher: Any, **changes: Any) -> Any:
+    """A clone of `patcher` that samples through the engine, with `changes` to what earlier nodes have set."""
+    model = getattr(patcher.model, "diffusion_model", patcher.model)
+    if not isinstance(model, h3.MiniMaxH3Model):
+        raise UnsupportedError(
+            f"h3lean works only on MiniMax H3, but this node's input is a {type(patcher.model).__name__} model. "
+            "Load an H3 diffusion model, or bypass the node."
+        )
+    earlier = patcher.get_attachment(KEY)
+    settings = dataclasses.replace(earlier.engine.settings if earlier else Settings(), **changes)
+    lean, clone = LeanModel(settings), patcher.clone()
+    if settings.precision == "fp16" and _stream_dtype(clone) != torch.float32:
+        # The host then keeps the residual, the text path and the final layer in float32.
+        if clone.model.manual_cast_dtype is None:
+            clone.set_model_compute_dtype(torch.float32)
+        else:  # its layers cast already, and forcing them would dequantise INT8 weights
+            clone.add_object_patch("manual_cast_dtype", torch.float32)
+    for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, lean.sample), (WrappersMP.APPLY_MODEL, lean.apply_model)):
+        clone.remove_wrappers_with_key(kind, KEY)
+        clone.add_wrapper_with_key(kind, KEY, wrapper)
+    clone.set_attachments(KEY, lean)
+    return clone
+
+
+class LeanModel:
+    def __init__(self, settings: Settings) -> None:
+        self.engine = Engine(settings)
+
+    def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        """Around a whole run: refuse what cannot run, and tell the host what to leave free when it loads weights."""
+        guider, shapes = executor.class_obj, kwargs.get("latent_shapes")
+        if shapes is None:  # a custom guider; each step still plans for itself
+            return executor(*args, **kwargs)
+        if len(shapes) < 2:
+            raise UnsupportedError("H3 samples audio and video together, but this latent holds only one stream.")
+        patcher = guider.model_patcher
+        layouts = [
+            _layout(cond.get("cross_attn"), shapes, cond.get("minimax_keyframes"), cond.get("minimax_refs"))
+            for conds in guider.conds.values()
+            for cond in conds or ()
+        ]
+        longest = max(layouts, key=lambda layout: layout.seq_len)
+        job, choice = self._job(patcher, longest, shapes, guider.model_options.get("transformer_options", {}))
+        if patcher.get_callbacks(CallbacksMP.ON_PREPARE_STATE, "block_sparse_attention"):
+            choice.yield_to("ComfyUI's Model Sparse Attention node")
+        self.engine.forget_plans()
+        working_set = self.engine.working_set(job, ComfyHost(patcher).room())
+        with replaced(patcher.model, "memory_required", lambda *_, **__: working_set):
+            return executor(*args, **kwargs)
+
+    def apply_model(
+        self,
+        executor: Any,
+        x: Tensor,
+        sigma: Tensor,
+        c_concat: Any = None,
+        c_crossattn: Any = None,
+        control: Any = None,
+        transformer_options: Any = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Around one step. This is outside the host's allocation graph, so a failed forward can be repeated."""
+
+        def host_forward() -> Tensor:
+            return executor(x, sigma, c_concat, c_crossattn, control, options, **kwargs)
+
+        model, options = executor.class_obj, transformer_options or {}
+        patcher, shapes = model.current_patcher, kwargs.get("latent_shapes")
+        if patcher is None or shapes is None or comfy.model_management.in_training:
+            return host_forward()
+        payload = kwargs.get("minimax_payload") or {}
+        layout = _layout(c_crossattn, shapes, payload.get("keyframes"), payload.get("refs"), payload.get("layout"))
+        job, choice = self._job(patcher, layout, shapes, options)
+        level = float(sigma.flatten()[0])
+        levels = options["sample_sigmas"].tolist() if "sample_sigmas" in options else None
+        choice.at_step(level, levels)
+
+        def forward(schedule: Schedule) -> Tensor:
+            with LeanForward(schedule, choice).installed(model.diffusion_model, _guest_blocks(patcher)):
+                return host_forward()
+
+        denoised = self.engine.run(job, ComfyHost(patcher), forward)
+        video, audio = comfy.utils.unpack_latents(denoised, shapes)[:2]
+        when = f"at step {step_at(level, levels) + 1} of {len(levels) - 1}" if levels else f"at sigma {level:.4g}"
+        require_finite({"video": video, "audio": audio}, when)
+        return denoised
+
+    def _job(self, patcher: Any, layout: Any, shapes: Any, options: dict[str, Any]) -> tuple[Job, AttentionChoice]:
+        settings, blocks, device = self.engine.settings, patcher.model.diffusion_model.blocks, patcher.load_device
+        kernels = Kernels(settings, device, _stream_dtype(patcher))
+        if settings.precision == "fp16" and kernels.stream_dtype != torch.float32:
+            raise UnsupportedError("precision=fp16 needs a float32 residual, but a later node changes the compute dtype.")
+        protected = [(start, stop) for start, stop, kind in layout.segments if kind not in PICTURES]
+        choice = AttentionChoice(settings, kernels.platform, layout.seq_len, protected)
+        attn, mlp, dtype = blocks[0].attn, blocks[0].mlp, kernels.platform.dtype
+        widths = Widths(mlp.fc1.in_features, attn.heads, attn.head_dim, mlp.fc2.in_features)
+        job = Job(
+            layout.seq_len,
+            widths,
+            [(attention_layers(each.attn, device, dtype), mlp_layers(each.mlp, device, dtype)) for each in blocks],
+            kernels,
+            choice.all(users_attention(each.attn, options, device) for each in blocks),
+            _guest_values(patcher, widths, options) * kernels.stream_dtype.itemsize,
+            Clip.of_latent(*shapes[0][2:]),
+        )
+        return job, choice
+
+
+def _stream_dtype(patcher: Any) -> torch.dtype:
+    return patcher.get_model_object("manual_cast_dtype") or patcher.model.get_dtype()
+
+
+def _layout(text: Tensor | None, shapes: Any, keyframes: Any, refs: Any, cached: Any = None) -> Any:
+    (*_, frames, height, width), audio = shapes[0], shapes[1][-1]
+    signature = (0 if text is None else text.shape[1], frames, 2 * ceil_div(height, 2), 2 * ceil_div(width, 2), audio)
+    if cached is not None and cached.signature == signature:
+        return cached
+    return h3.PackedLayout(*signature, keyframes=keyframes, refs=refs)
+
+
+def _guest_blocks(patcher: Any) -> list[Any]:
+    """H3 blocks that patches bring along, such as a ControlNet's."""
+    guests = {id(guest.model): guest.model for guest in patcher.model_patches_models()}
+    return [module for guest in guests.values() for module in guest.modules() if isinstance(module, h3.DiTBlock)]
+
+
+def _guest_values(patcher: Any, widths: Widths, options: dict[str, Any]) -> int:
+    """A guess at how many values a token other packs' patches hold."""
+    blocks, values = patcher.model.diffusion_model.blocks, 0
+    if any(map(has_foreign_attention, blocks)):
+        values += 2 * widths.hidden + 4 * widths.inner
+    if any(map(keeps_host_block, blocks)) or options.get("patches_replace", {}).get("dit"):
+        values += 3 * widths.hidden
+    if _guest_blocks(patcher):
+        values += 3 * widths.hidden
+    return values

@@ -1,0 +1,135 @@
+"""Node schemas. The engine is imported when a node first runs, to keep start-up short."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import ComfyExtension, io
+
+from ...settings import CHOICES, Settings, Sparse
+
+
+def _choice(name: str, tooltip: str, **options: Any) -> Any:
+    default = getattr(Settings if hasattr(Settings, name) else Sparse, name)
+    return io.Combo.Input(name, options=list(CHOICES[name]), default=default, tooltip=tooltip, **options)
+
+
+class H3LeanModel(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        advanced = {"advanced": True, "optional": True}
+        return io.Schema(
+            node_id="H3LeanModel",
+            display_name="H3 Lean Model",
+            category="h3lean",
+            description="Runs MiniMax H3 in far less GPU memory, and faster. Put it between the loader and the guider.",
+            search_aliases=["minimax low vram", "h3 chunk", "activation chunk"],
+            inputs=[
+                io.Model.Input("model", tooltip="A MiniMax H3 diffusion model. LoRAs may come before or after this node."),
+                _choice(
+                    "attention",
+                    "auto keeps a backend that you chose elsewhere, and otherwise takes the fastest exact kernel. "
+                    "exact and int8 override that choice. int8 is faster and approximate.",
+                ),
+                _choice(
+                    "memory",
+                    "auto takes the fastest plan that fits. lowest gives up a few percent of speed for the least memory.",
+                ),
+                _choice(
+                    "precision",
+                    "auto computes in the model's own type. fp16 is for cards without bf16, such as RTX 20: float16 "
+                    "products around a float32 residual, scaled so that nothing overflows.",
+                    **advanced,
+                ),
+                _choice(
+                    "kernels",
+                    "auto uses our INT8 kernels on an H100 or H200. kitchen uses comfy-kitchen's, as every other card "
+                    "does. no_triton also leaves out our Triton glue.",
+                    **advanced,
+                ),
+                io.Float.Input(
+                    "budget_gib",
+                    default=0.0,
+                    min=0.0,
+                    max=1024.0,
+                    step=0.25,
+                    tooltip="The most GPU memory for activations, in GiB. 0 allows whatever is free.",
+                    **advanced,
+                ),
+                io.Int.Input(
+                    "heads_per_group",
+                    default=0,
+                    min=0,
+                    max=56,
+                    step=2,
+                    tooltip="Attention heads computed at a time. 0 lets the planner choose.",
+                    **advanced,
+                ),
+                io.Int.Input(
+                    "chunk_tokens",
+                    default=0,
+                    min=0,
+                    max=65536,
+                    step=128,
+                    tooltip="Tokens sent through a linear layer at a time. 0 lets the planner choose.",
+                    **advanced,
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The same model with the lean forward.")],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
+        from .model import make_lean
+
+        return io.NodeOutput(make_lean(model, **settings))
+
+
+class H3LeanSparse(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3LeanSparse",
+            display_name="H3 Lean Sparse Attention",
+            category="h3lean",
+            description="Faster MiniMax H3 by skipping most video-to-video attention. It changes the picture. "
+            "Text and audio always attend, and are attended, in full.",
+            search_aliases=["minimax sparse", "sla", "sol attention"],
+            inputs=[
+                io.Model.Input("model", tooltip="A MiniMax H3 diffusion model, with or without H3 Lean Model."),
+                _choice(
+                    "method",
+                    "sol adds one pooled term for each skipped block, and needs no training. "
+                    "sla drops skipped blocks, as SLA LoRAs expect.",
+                ),
+                io.Float.Input(
+                    "density",
+                    default=Sparse.density,
+                    min=0.01,
+                    max=1.0,
+                    step=0.01,
+                    tooltip="The share of key blocks that a video query attends exactly. 1 is dense.",
+                ),
+                _choice("steps", "middle keeps about the first and last sixth of the steps dense. all is sparse throughout."),
+                io.Int.Input(
+                    "min_tokens",
+                    default=Sparse.min_tokens,
+                    min=0,
+                    max=1_000_000,
+                    tooltip="Shorter sequences stay dense, because they would gain little.",
+                    advanced=True,
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The same model with the lean forward and sparse attention.")],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, **sparse: Any) -> io.NodeOutput:
+        from .model import make_lean
+
+        return io.NodeOutput(make_lean(model, sparse=Sparse(**sparse)))
+
+
+class H3LeanExtension(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [H3LeanModel, H3LeanSparse]

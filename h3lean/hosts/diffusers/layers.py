@@ -1,0 +1,58 @@
+"""A diffusers block's layers and attention backend, lent to the engine."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+from diffusers.models import attention_dispatch
+from torch import Tensor, nn
+
+from ...attention.interface import Attention
+from ...block.weights import AttentionLayers, Layer, Linear, MlpLayers, is_convrot, is_quantized, route_of
+from ..modules import is_patched
+
+
+def attention_layers(attn: Any) -> AttentionLayers:
+    projections = (attn.to_qkv,) if attn.fused_projections else (attn.to_q, attn.to_k, attn.to_v)
+    qkv = tuple(_layer(module, copied=len(projections) > 1) for module in projections)
+    return AttentionLayers(qkv, _layer(attn.to_out[0]), attn.heads, attn.head_dim)
+
+
+def mlp_layers(ff: Any) -> MlpLayers:
+    return MlpLayers(_layer(ff.net[0].proj), _layer(ff.net[2]), gate_first=False)
+
+
+def _layer(module: Any, copied: bool = False) -> Layer:
+    weight = getattr(module, "weight", None)
+    if not _is_plain(module):
+        return Layer.opaque(module, weight)
+    # Offloading hooks move the weight when the block starts, so it is read only then.
+    return Layer(
+        lambda: nullcontext(Linear(module.weight)), route_of(weight), is_convrot(weight), weight.nbytes if copied else 0
+    )
+
+
+def _is_plain(module: Any) -> bool:
+    is_linear = type(module) is nn.Linear or type(module).__name__ == "ComfyLinear"
+    if not is_linear or module.bias is not None or is_patched(module):
+        return False
+    weight = module.weight
+    return not is_quantized(weight) or (
+        is_convrot(weight)
+        and getattr(weight, "pre_quant_scale", None) is None
+        and not getattr(weight, "comfy_quant", {}).get("full_precision_matrix_mult")
+    )
+
+
+def users_attention(attn: Any) -> Attention | None:
+    """The backend chosen by `set_attention_backend`, by the `attention_backend` context or by the environment."""
+    backend = getattr(attn.processor, "_attention_backend", None)
+    backend = backend or attention_dispatch._AttentionBackendRegistry.get_active_backend()[0]
+    if backend == attention_dispatch.AttentionBackendName.NATIVE:
+        return None
+
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attention_dispatch.dispatch_attention_fn(q[None], k[None], v[None], backend=backend)[0].flatten(1)
+
+    return Attention(f"{attention_dispatch.AttentionBackendName(backend).value} (diffusers)", run)

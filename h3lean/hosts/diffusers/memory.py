@@ -1,0 +1,36 @@
+"""Plain torch as the engine's host. It owns no weights, so it can only release its cache."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+
+from ...plan import MIB, Room
+
+# Left to libraries that allocate outside torch.
+RESERVE = 256 * MIB
+
+
+class TorchHost:
+    def __init__(self, device: torch.device, incoming_bytes: int) -> None:
+        """`incoming_bytes` are weights that offloading hooks will bring onto the device."""
+        self.device, self.incoming_bytes = device, incoming_bytes
+
+    def room(self) -> Room:
+        if self.device.type != "cuda":
+            return Room(sys.maxsize)
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return Room(torch.cuda.mem_get_info(self.device)[0] + cached - self.incoming_bytes - RESERVE)
+
+    def make_room(self, free_bytes: int) -> None:
+        """Torch gives up its cached blocks by itself when an allocation needs them."""
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, torch.OutOfMemoryError)
+
+    def abandon_forward(self) -> None:
+        torch.cuda.empty_cache()
+
+    def check_interrupt(self) -> None:
+        """Python raises KeyboardInterrupt by itself."""

@@ -1,0 +1,1 @@
+"""One operation a file: a Triton kernel, its launcher and its torch twin."""

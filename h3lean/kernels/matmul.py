@@ -1,0 +1,387 @@
+"""Hopper's INT8 matrix product, with each of a block's three tails fused onto it.
+
+A persistent program computes two 128 x 128 tiles that share their tokens: two
+heads, a gate and its up projection, or two neighbours in the residual stream.
+One warp feeds a ring of stages; two warpgroups of 64 tokens each consume it.
+Plain Triton waits for every integer product before it starts the next.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+
+from .hopper import (
+    barriers,
+    jit,
+    load_tile,
+    processors,
+    release,
+    store_through,
+    tiles,
+    wait_emptied,
+    wait_filled,
+)
+from .operands import Gate, Quantized, Rotary
+from .residual import add_gated_torch_
+from .swiglu import swiglu_torch
+
+STAGES = gl.constexpr(4)
+TILE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+PIECE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 16, 32]))
+TUNE = dict(band=16, mode=0)
+
+
+@jit
+def _locate(tile: gl.tensor, tokens: int, pairs: int, BAND: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """First token and pair number. Tiles run in bands of token rows, which stay in L2 while the weights pass."""
+    first = tile // (BAND * pairs) * BAND
+    height = gl.minimum(gl.cdiv(tokens, 128) - first, BAND)
+    within = tile % (BAND * pairs)
+    return (first + within % height) * 128, within // height
+
+
+@jit
+def _produce(ring: gl.tuple, x: gl.tensor, w: gl.tensor, shape: gl.tuple, BAND: gl.constexpr) -> None:
+    inputs, lefts, rights, filled, emptied = ring
+    tokens, pairs, depth, pair_stride, left_start, right_start = shape
+    step = 0
+    for tile in range(gl.program_id(0), gl.cdiv(tokens, 128) * pairs, gl.num_programs(0)):
+        token, pair = _locate(tile, tokens, pairs, BAND)
+        for k in range(0, depth, 128):
+            wait_emptied(emptied, step)
+            stage = step % STAGES
+            mbarrier.expect(filled.index(stage), 3 * 128 * 128)
+            load_tile(x, [token, k], filled.index(stage), inputs.index(stage))
+            load_tile(w, [left_start + pair * pair_stride, k], filled.index(stage), lefts.index(stage))
+            load_tile(w, [right_start + pair * pair_stride, k], filled.index(stage), rights.index(stage))
+            step += 1
+
+
+@jit
+def _tokens_of(inputs: gl.tensor, step: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    return inputs.index(step % STAGES).slice(HALF * 64, 64)
+
+
+@jit
+def _multiply(x: gl.tensor, weights: gl.tensor, step: gl.tensor, total: gl.tensor, add: gl.constexpr) -> gl.tensor:
+    return warpgroup_mma(x, weights.index(step % STAGES).permute([1, 0]), total, use_acc=add, is_async=True)
+
+
+@jit
+def _accumulate(ring: gl.tuple, first: gl.tensor, steps: int, HALF: gl.constexpr, MODE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    inputs, lefts, rights, filled, emptied = ring
+    zeros = gl.zeros([64, 128], gl.int32, TILE)
+    if MODE == 0:
+        wait_filled(filled, first)
+        a = _multiply(_tokens_of(inputs, first, HALF), lefts, first, zeros, False)
+        b = _multiply(_tokens_of(inputs, first, HALF), rights, first, zeros, False)
+        for step in range(first + 1, first + steps):
+            wait_filled(filled, step)
+            a = _multiply(_tokens_of(inputs, step, HALF), lefts, step, a, True)
+            warpgroup_mma_wait(1, deps=[b])
+            release(emptied, step - 1)
+            b = _multiply(_tokens_of(inputs, step, HALF), rights, step, b, True)
+        left, right = warpgroup_mma_wait(0, deps=[a, b])
+        release(emptied, first + steps - 1)
+    else:
+        left, right = zeros, zeros
+        for step in range(first, first + steps):
+            wait_filled(filled, step)
+            x = _tokens_of(inputs, step, HALF)
+            if MODE == 1:
+                xx = x.load(gl.DotOperandLayout(0, TILE, 4))
+            else:
+                xx = x
+            a = _multiply(xx, lefts, step, left, True)
+            b = _multiply(xx, rights, step, right, True)
+            left, right = warpgroup_mma_wait(0, deps=[a, b])
+            release(emptied, step)
+    return left.to(gl.float32), right.to(gl.float32)
+
+
+@jit
+def _accumulate_runs(
+    ring: gl.tuple, first: gl.tensor, steps: int, scales: gl.tensor, HALF: gl.constexpr, MODE: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """Each 256-deep run has its own scale, so it joins the total in float32."""
+    inputs, lefts, rights, filled, emptied = ring
+    left = gl.zeros([64, 128], gl.float32, TILE)
+    right = gl.zeros([64, 128], gl.float32, TILE)
+    zeros = gl.zeros([64, 128], gl.int32, TILE)
+    for run in range(steps // 2):
+        step = first + 2 * run
+        scale = gl.load(scales + run)[:, None]
+        wait_filled(filled, step)
+        a = _multiply(_tokens_of(inputs, step, HALF), lefts, step, zeros, False)
+        wait_filled(filled, step + 1)
+        a = _multiply(_tokens_of(inputs, step + 1, HALF), lefts, step + 1, a, True)
+        left += warpgroup_mma_wait(0, deps=[a]).to(gl.float32) * scale
+        b = _multiply(_tokens_of(inputs, step, HALF), rights, step, zeros, False)
+        b = _multiply(_tokens_of(inputs, step + 1, HALF), rights, step + 1, b, True)
+        product = warpgroup_mma_wait(0, deps=[b])
+        release(emptied, step)
+        release(emptied, step + 1)
+        right += product.to(gl.float32) * scale
+    return left, right
+
+
+@jit
+def _columns() -> gl.tensor:
+    return gl.arange(0, 128, gl.SliceLayout(0, TILE))[None, :]
+
+
+@jit
+def _rows(token: gl.tensor, tokens: int, LAYOUT: gl.constexpr) -> gl.tensor:
+    return gl.minimum(token + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), tokens - 1)
+
+
+@jit
+def _consume(
+    ring: gl.tuple,
+    staging: gl.tensor,
+    scales: gl.tuple,
+    out: gl.tensor,
+    shape: gl.tuple,
+    extras: gl.tuple,
+    TAIL: gl.constexpr,
+    RUNS: gl.constexpr,
+    HALF: gl.constexpr,
+    BAND: gl.constexpr,
+    MODE: gl.constexpr,
+) -> None:
+    x_scales, w_scales = scales
+    tokens, pairs, depth, pair_stride, left_start, right_start = shape
+    step = 0
+    for tile in range(gl.program_id(0), gl.cdiv(tokens, 128) * pairs, gl.num_programs(0)):
+        token, pair = _locate(tile, tokens, pairs, BAND)
+        token += HALF * 64
+        column = gl.multiple_of(pair * pair_stride, 128)
+        if RUNS:
+            run_scales = x_scales + _rows(token, tokens, TILE) * (depth // 256)
+            left, right = _accumulate_runs(ring, step, depth // 128, run_scales, HALF, MODE)
+        else:
+            token_scale = gl.load(x_scales + _rows(token, tokens, TILE))[:, None]
+            left, right = _accumulate(ring, step, depth // 128, HALF, MODE)
+            left, right = left * token_scale, right * token_scale
+        step += depth // 128
+        left *= gl.load(w_scales + left_start + column + _columns())
+        right *= gl.load(w_scales + right_start + column + _columns())
+        TAIL(left, right, staging.index(HALF), out, token, column, tokens, pairs, extras)
+    tma.store_wait(0)
+
+
+@jit
+def _matmul(
+    x: gl.tensor,
+    x_scales: gl.tensor,
+    w: gl.tensor,
+    w_scales: gl.tensor,
+    out: gl.tensor,
+    tokens: int,
+    width: int,
+    depth: int,
+    pair_stride: int,
+    left_start: int,
+    right_start: int,
+    extras: gl.tuple,
+    TAIL: gl.constexpr,
+    RUNS: gl.constexpr,
+    BAND: gl.constexpr,
+    MODE: gl.constexpr,
+) -> None:
+    ring = (
+        gl.allocate_shared_memory(gl.int8, [STAGES, 128, 128], x.layout),
+        gl.allocate_shared_memory(gl.int8, [STAGES, 128, 128], w.layout),
+        gl.allocate_shared_memory(gl.int8, [STAGES, 128, 128], w.layout),
+        barriers(STAGES, 1),
+        barriers(STAGES, 2),
+    )
+    staging = gl.allocate_shared_memory(out.dtype, [2, 64, 128], out.layout)
+    scales = (x_scales, w_scales)
+    shape = (tokens, width // 256, depth, pair_stride, left_start, right_start)
+    gl.warp_specialize(
+        [
+            (_consume, (ring, staging, scales, out, shape, extras, TAIL, RUNS, gl.constexpr(0), BAND, MODE)),
+            (_consume, (ring, staging, scales, out, shape, extras, TAIL, RUNS, gl.constexpr(1), BAND, MODE)),
+            (_produce, (ring, x, w, shape, BAND)),
+        ],
+        [4, 1],
+        [240, 24],
+    )
+
+
+@jit
+def _halves(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    return gl.split(x.reshape(64, 2, x.shape[1] // 2).permute(0, 2, 1))
+
+
+@jit
+def _beside(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.join(a, b).permute(0, 2, 1).reshape(64, 2 * a.shape[1])
+
+
+@jit
+def _pieces(x: gl.tensor) -> tuple[gl.tensor, ...]:
+    low, high = _halves(x)
+    a, b = _halves(low)
+    c, d = _halves(high)
+    return (
+        gl.convert_layout(a, PIECE, assert_trivial=True),
+        gl.convert_layout(b, PIECE, assert_trivial=True),
+        gl.convert_layout(c, PIECE, assert_trivial=True),
+        gl.convert_layout(d, PIECE, assert_trivial=True),
+    )
+
+
+@jit
+def _turn(a: gl.tensor, b: gl.tensor, table: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    cos, sin = gl.load(table).to(gl.float32), gl.load(table + 48).to(gl.float32)
+    return a * cos - b * sin, a * sin + b * cos
+
+
+@jit
+def _norm_and_rope(head: gl.tensor, weight: gl.tensor, table: gl.tensor, eps: float) -> gl.tensor:
+    head *= gl.rsqrt(gl.sum(head * head, 1) / 128 + eps)[:, None]
+    low, high = _halves(head * gl.load(weight + _columns()).to(gl.float32))
+    # Channel i turns with channel i + 48. In pieces of 16, both sit in one thread's registers.
+    p0, p1, p2, p3 = _pieces(low)
+    p4, p5, p6, p7 = _pieces(high)
+    p0, p3 = _turn(p0, p3, table)
+    p1, p4 = _turn(p1, p4, table + 16)
+    p2, p5 = _turn(p2, p5, table + 32)
+    head = _beside(_beside(_beside(p0, p1), _beside(p2, p3)), _beside(_beside(p4, p5), _beside(p6, p7)))
+    return gl.convert_layout(head, TILE, assert_trivial=True)
+
+
+@jit
+def _heads_tail(
+    left: gl.tensor,
+    right: gl.tensor,
+    staging: gl.tensor,
+    out: gl.tensor,
+    token: gl.tensor,
+    column: gl.tensor,
+    tokens: int,
+    pairs: int,
+    extras: gl.tuple,
+) -> None:
+    weights, cos_sin, eps = extras
+    part = 3 * column // (pairs * 256)  # Q, K or V
+    table = cos_sin + _rows(token, tokens, PIECE)[:, None] * 96 + gl.arange(0, 16, gl.SliceLayout(0, PIECE))[None, :]
+    if part < 2:
+        left = _norm_and_rope(left, weights + part * 128, table, eps)
+    store_through(staging, out, (token, column), left)
+    if part < 2:
+        right = _norm_and_rope(right, weights + part * 128, table, eps)
+    store_through(staging, out, (token, column + 128), right)
+
+
+@jit
+def _swiglu_tail(
+    gate: gl.tensor,
+    up: gl.tensor,
+    staging: gl.tensor,
+    out: gl.tensor,
+    token: gl.tensor,
+    column: gl.tensor,
+    tokens: int,
+    pairs: int,
+    extras: gl.tuple,
+) -> None:
+    divisor = 1.0 + gl.exp2(gate * -1.4426950408889634)
+    sigmoid = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], gl.float32, True, 1)
+    store_through(staging, out, (token, column), gate * sigmoid * up)
+
+
+@jit
+def _residual_tail(
+    left: gl.tensor,
+    right: gl.tensor,
+    staging: gl.tensor,
+    out: gl.tensor,
+    token: gl.tensor,
+    column: gl.tensor,
+    tokens: int,
+    pairs: int,
+    extras: gl.tuple,
+) -> None:
+    stream, gates, index = extras
+    rows = _rows(token, tokens, TILE)
+    old = stream + (rows.to(gl.int64) * (pairs * 256))[:, None] + (column + _columns())
+    gate = gates + (gl.load(index + rows) * (pairs * 256))[:, None] + (column + _columns())
+    left = gl.load(old).to(gl.float32) + left * gl.load(gate).to(gl.float32)
+    old_right = gl.load(old + 128)
+    store_through(staging, out, (token, column), left)
+    right = old_right.to(gl.float32) + right * gl.load(gate + 128).to(gl.float32)
+    store_through(staging, out, (token, column + 128), right)
+
+
+def _launch(
+    out: Tensor, x: Quantized, w: Quantized, tail: Any, extras: tuple[Any, ...], pairing: tuple[int, ...] = (256, 0, 128)
+) -> None:
+    """Pair `i` multiplies by the weight rows that start at `left + i * stride` and `right + i * stride`."""
+    tokens, depth = x.values.shape
+    _matmul[(processors(out.device),)](
+        tiles(x.values, 128, 128),
+        x.scales,
+        tiles(w.values, 128, 128),
+        w.scales,
+        tiles(out, 64, 128),
+        tokens,
+        len(w.values),
+        depth,
+        *pairing,
+        extras,
+        tail,
+        x.scales.shape[1] > 1,
+        TUNE["band"],
+        TUNE["mode"],
+        num_warps=4,
+        maxnreg=168,
+    )
+
+
+def project_heads_(out: Tensor, x: Quantized, w: Quantized, rotary: Rotary) -> None:
+    """Fill `out` with Q, K and V side by side, Q and K normed and rotated."""
+    cos_sin = rotary.matrices[..., 0].transpose(1, 2).contiguous()
+    _launch(out, x, w, _heads_tail, (rotary.weights, cos_sin, rotary.eps))
+
+
+def project_swiglu(x: Quantized, w: Quantized, gate_first: bool, dtype: torch.dtype) -> Tensor:
+    width = len(w.values) // 2
+    out = torch.empty(len(x.values), width, dtype=dtype, device=x.values.device)
+    _launch(out, x, w, _swiglu_tail, (), (128, 0, width) if gate_first else (128, width, 0))
+    return out
+
+
+def project_residual_(stream: Tensor, x: Quantized, w: Quantized, gate: Gate) -> None:
+    """`stream += gate * (x @ w.T)`, for `x` with one scale a row or one a rotation."""
+    _launch(stream, x, w, _residual_tail, (stream, gate.table, gate.rows.index))
+
+
+def _project_torch(x: Quantized, w: Quantized) -> Tensor:
+    inputs = (x.values.view(len(x.values), x.scales.shape[1], -1).double() * x.scales[..., None]).flatten(1)
+    return (inputs @ (w.values.double() * w.scales).T).float()
+
+
+def project_heads_torch_(out: Tensor, x: Quantized, w: Quantized, rotary: Rotary) -> None:
+    qkv = _project_torch(x, w).view(len(out), 3, -1, 128)
+    turning = 2 * rotary.matrices.shape[1]
+    for part, weight in enumerate(rotary.weights):
+        qkv[:, part] = torch.nn.functional.rms_norm(qkv[:, part], (128,), weight.float(), rotary.eps)
+        pairs = qkv[:, part, :, :turning].unflatten(2, (2, -1))
+        pairs.copy_(torch.einsum("tpij,thjp->thip", rotary.matrices.float(), pairs))
+    out.copy_(qkv.flatten(1))
+
+
+def project_swiglu_torch(x: Quantized, w: Quantized, gate_first: bool, dtype: torch.dtype) -> Tensor:
+    return swiglu_torch(_project_torch(x, w), gate_first).to(dtype)
+
+
+def project_residual_torch_(stream: Tensor, x: Quantized, w: Quantized, gate: Gate) -> None:
+    add_gated_torch_(stream, _project_torch(x, w), gate)

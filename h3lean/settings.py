@@ -1,0 +1,74 @@
+"""The choices a user makes, shared by the nodes, the Python API and the command line."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import UnsupportedError
+
+CHOICES = {
+    "attention": ("auto", "exact", "int8"),
+    "memory": ("auto", "lowest"),
+    "precision": ("auto", "fp16"),
+    "kernels": ("auto", "kitchen", "no_triton"),
+    "method": ("sol", "sla"),
+    "steps": ("middle", "all"),
+}
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """Block-sparse attention. `density` is the share of key blocks that a video query attends exactly."""
+
+    method: str = "sol"
+    density: float = 0.15
+    steps: str = "middle"
+    min_tokens: int = 12288
+
+    def __post_init__(self) -> None:
+        _check_choices(self)
+        _check(self, "density", _is_number(self.density) and 0 < self.density <= 1, "above 0 and at most 1")
+        _check(self, "min_tokens", _is_count(self.min_tokens), "a whole number, 0 or more")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Zero leaves a number to the planner."""
+
+    attention: str = "auto"
+    memory: str = "auto"
+    precision: str = "auto"
+    kernels: str = "auto"
+    budget_gib: float = 0.0
+    heads_per_group: int = 0
+    chunk_tokens: int = 0
+    sparse: Sparse | None = None
+
+    def __post_init__(self) -> None:
+        _check_choices(self)
+        _check(self, "budget_gib", _is_number(self.budget_gib) and self.budget_gib >= 0, "0 (automatic) or a size in GiB")
+        for name, step in (("heads_per_group", 2), ("chunk_tokens", 128)):
+            value = getattr(self, name)
+            _check(self, name, _is_count(value) and value % step == 0, f"0 (automatic) or a positive multiple of {step}")
+        _check(self, "sparse", self.sparse is None or isinstance(self.sparse, Sparse), "None or an h3lean.Sparse(...)")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) and math.isfinite(value)
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int) and value >= 0
+
+
+def _check_choices(owner: Any) -> None:
+    for name, choices in CHOICES.items():
+        if hasattr(owner, name):
+            _check(owner, name, getattr(owner, name) in choices, f"one of {', '.join(choices)}")
+
+
+def _check(owner: Any, name: str, valid: bool, expected: str) -> None:
+    if not valid:
+        raise UnsupportedError(f"{name} must be {expected}, not {getattr(owner, name)!r}.")
