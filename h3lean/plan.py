@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import bisect
 import enum
+import functools
 import itertools
 from dataclasses import dataclass, replace
 
@@ -32,8 +33,9 @@ LOWEST_ALLOWANCE = 320 * MIB
 # Of the plans this close to the fastest, the smallest wins.
 TIME_TOLERANCE = 1.004
 
-# What a block loses, in nanoseconds, for each byte of weights that the plan pushes off the card.
-STREAMING_COST = 0.0002
+# What a block loses, in nanoseconds, for each byte of weights that the plan pushes off the card:
+# a fiftieth of its trip over PCIe at 20 GB/s.
+STREAMING_COST = 0.001
 
 # Other people's kernels index with 32 bits, so no tensor of ours gets this large.
 MAX_ELEMENTS = 2**31
@@ -153,6 +155,7 @@ def block_nanoseconds(work: Workload, plan: Plan) -> float:
     return attention + work.tokens * per_token + launches * 15_000
 
 
+@functools.lru_cache(maxsize=4)
 def candidates(work: Workload, settings: Settings) -> list[Plan]:
     widths = work.widths
     group_sizes = {2 * ceil_div(widths.heads, 2 * groups) for groups in range(1, widths.heads + 1)}
@@ -162,7 +165,8 @@ def candidates(work: Workload, settings: Settings) -> list[Plan]:
     group_sizes = {min(heads, most, widths.heads) for heads in group_sizes}
 
     longest = (MAX_ELEMENTS - 1) // max(2 * widths.ffn, 3 * widths.inner) // TILE * TILE - TILE
-    chunks = [min(settings.chunk_tokens, longest)] if settings.chunk_tokens else CHUNKS
+    whole = ceil_div(work.tokens, TILE) * TILE
+    chunks = sorted({min(chunk, longest, whole) for chunk in ([settings.chunk_tokens] if settings.chunk_tokens else CHUNKS)})
     may_keep = work.attention_route is not Route.OPAQUE and work.tokens * widths.hidden < MAX_ELEMENTS
     keep_input = (False, True) if may_keep and not settings.chunk_tokens else (False,)
     compact = (True,) if work.attention_route is Route.FUSED else (False, True) if work.can_compact else (False,)

@@ -31,7 +31,7 @@ class Recipe:
     text_width: int = 64
 
 
-MINIATURE = Recipe(Widths(hidden=256, heads=4, ffn=768), blocks=2)
+MINIATURE = Recipe(Widths(hidden=256, heads=4, ffn=512), blocks=2)
 
 
 def checkpoint(recipe: Recipe, device: torch.device | str = "cpu") -> dict[str, Any]:
@@ -60,7 +60,7 @@ def checkpoint(recipe: Recipe, device: torch.device | str = "cpu") -> dict[str, 
             keys[:, LOUD_CHANNELS] *= 0.35
             keys[::14, LOUD_CHANNELS] *= 8
         tensors.update({f"{name}.{norm}.weight": gain.bfloat16() for norm, gain in gains.items()})
-        tensors.update({f"{name}.{each}.weight": _store(matrix, weights) for each, matrix in matrices.items()})
+        tensors.update({f"{name}.{each}.weight": store(matrix, weights) for each, matrix in matrices.items()})
 
     for index in range(recipe.blocks):
         add_block(f"blocks.{index}", recipe.weights, outliers=index == recipe.blocks - 1)
@@ -80,7 +80,7 @@ def checkpoint(recipe: Recipe, device: torch.device | str = "cpu") -> dict[str, 
     return tensors
 
 
-def _store(matrix: Tensor, weights: str) -> Any:
+def store(matrix: Tensor, weights: str) -> Any:
     if weights == "bf16":
         return matrix.bfloat16()
     return QuantizedTensor.from_float(matrix.bfloat16(), "TensorWiseINT8Layout", per_channel=True, convrot=True)
@@ -108,3 +108,15 @@ def text_states(width: int, tokens: int = TEXT_TOKENS, sinks: bool = True) -> Te
     if sinks:
         states[0, :2, ::97] *= 2e6
     return states.bfloat16().float()
+
+
+def lora(tensors: dict[str, Any], layers: tuple[str, ...], rank: int = 4) -> dict[str, Tensor]:
+    """A strong LoRA on those `layers` of every block, under ComfyUI's names."""
+    generator, result = torch.Generator().manual_seed(3), {}
+    for name, weight in tensors.items():
+        layer = name.removesuffix(".weight")
+        if name.startswith("blocks.") and layer.endswith(layers):
+            down = torch.randn(rank, weight.shape[1], generator=generator) * weight.shape[1] ** -0.5
+            up = torch.randn(len(weight), rank, generator=generator) * 0.3
+            result.update({f"diffusion_model.{layer}.lora_A.weight": down, f"diffusion_model.{layer}.lora_B.weight": up})
+    return result

@@ -20,6 +20,7 @@ from .hopper import (
     jit,
     load_tile,
     processors,
+    reinterpret,
     release,
     store_through,
     tiles,
@@ -46,7 +47,14 @@ def _locate(tile: gl.tensor, tokens: int, pairs: int, BAND: gl.constexpr) -> tup
 
 
 @jit
-def _produce(ring: gl.tuple, x: gl.tensor, w: gl.tensor, shape: gl.tuple, BAND: gl.constexpr) -> None:
+def _old_values(weights: gl.tensor, out: gl.tensor, step: gl.tensor) -> gl.tensor:
+    return reinterpret(weights, out.dtype, [STAGES, 64, 128], out.layout).index(step % STAGES)
+
+
+@jit
+def _produce(
+    ring: gl.tuple, x: gl.tensor, w: gl.tensor, out: gl.tensor, shape: gl.tuple, ADDS: gl.constexpr, BAND: gl.constexpr
+) -> None:
     inputs, lefts, rights, filled, emptied = ring
     tokens, pairs, depth, pair_stride, left_start, right_start = shape
     step = 0
@@ -60,6 +68,14 @@ def _produce(ring: gl.tuple, x: gl.tensor, w: gl.tensor, shape: gl.tuple, BAND: 
             load_tile(w, [left_start + pair * pair_stride, k], filled.index(stage), lefts.index(stage))
             load_tile(w, [right_start + pair * pair_stride, k], filled.index(stage), rights.index(stage))
             step += 1
+        if ADDS:  # the old values of the result follow in two more stages, so that they too arrive ahead of need
+            for side in gl.static_range(2):
+                wait_emptied(emptied, step)
+                arrival = filled.index(step % STAGES)
+                mbarrier.expect(arrival, 2 * out.block_type.nbytes)
+                load_tile(out, [token, pair * 256 + side * 128], arrival, _old_values(lefts, out, step))
+                load_tile(out, [token + 64, pair * 256 + side * 128], arrival, _old_values(rights, out, step))
+                step += 1
 
 
 @jit
@@ -149,6 +165,7 @@ def _consume(
     shape: gl.tuple,
     extras: gl.tuple,
     TAIL: gl.constexpr,
+    ADDS: gl.constexpr,
     RUNS: gl.constexpr,
     HALF: gl.constexpr,
     BAND: gl.constexpr,
@@ -169,9 +186,19 @@ def _consume(
             left, right = _accumulate(ring, step, depth // 128, HALF, MODE)
             left, right = left * token_scale, right * token_scale
         step += depth // 128
-        left *= gl.load(w_scales + left_start + column + _columns())
-        right *= gl.load(w_scales + right_start + column + _columns())
-        TAIL(left, right, staging.index(HALF), out, token, column, tokens, pairs, extras)
+        if ADDS:
+            for side in gl.static_range(2):
+                update = (right if side else left) * gl.load(w_scales + column + side * 128 + _columns())
+                update = TAIL(update, token, column + side * 128, tokens, pairs, extras)
+                wait_filled(ring[3], step)
+                total = _old_values(ring[1 + HALF], out, step).load(TILE).to(gl.float32) + update
+                store_through(staging.index(HALF), out, (token, column + side * 128), total)
+                release(ring[4], step)
+                step += 1
+        else:
+            left *= gl.load(w_scales + left_start + column + _columns())
+            right *= gl.load(w_scales + right_start + column + _columns())
+            TAIL(left, right, staging.index(HALF), out, token, column, tokens, pairs, extras)
     tma.store_wait(0)
 
 
@@ -190,6 +217,7 @@ def _matmul(
     right_start: int,
     extras: gl.tuple,
     TAIL: gl.constexpr,
+    ADDS: gl.constexpr,
     RUNS: gl.constexpr,
     BAND: gl.constexpr,
     MODE: gl.constexpr,
@@ -206,9 +234,9 @@ def _matmul(
     shape = (tokens, width // 256, depth, pair_stride, left_start, right_start)
     gl.warp_specialize(
         [
-            (_consume, (ring, staging, scales, out, shape, extras, TAIL, RUNS, gl.constexpr(0), BAND, MODE)),
-            (_consume, (ring, staging, scales, out, shape, extras, TAIL, RUNS, gl.constexpr(1), BAND, MODE)),
-            (_produce, (ring, x, w, shape, BAND)),
+            (_consume, (ring, staging, scales, out, shape, extras, TAIL, ADDS, RUNS, gl.constexpr(0), BAND, MODE)),
+            (_consume, (ring, staging, scales, out, shape, extras, TAIL, ADDS, RUNS, gl.constexpr(1), BAND, MODE)),
+            (_produce, (ring, x, w, out, shape, ADDS, BAND)),
         ],
         [4, 1],
         [240, 24],
@@ -299,26 +327,12 @@ def _swiglu_tail(
 
 
 @jit
-def _residual_tail(
-    left: gl.tensor,
-    right: gl.tensor,
-    staging: gl.tensor,
-    out: gl.tensor,
-    token: gl.tensor,
-    column: gl.tensor,
-    tokens: int,
-    pairs: int,
-    extras: gl.tuple,
-) -> None:
-    stream, gates, index = extras
-    rows = _rows(token, tokens, TILE)
-    old = stream + (rows.to(gl.int64) * (pairs * 256))[:, None] + (column + _columns())
-    gate = gates + (gl.load(index + rows) * (pairs * 256))[:, None] + (column + _columns())
-    left = gl.load(old).to(gl.float32) + left * gl.load(gate).to(gl.float32)
-    old_right = gl.load(old + 128)
-    store_through(staging, out, (token, column), left)
-    right = old_right.to(gl.float32) + right * gl.load(gate + 128).to(gl.float32)
-    store_through(staging, out, (token, column + 128), right)
+def _gate_tail(
+    update: gl.tensor, token: gl.tensor, column: gl.tensor, tokens: int, pairs: int, extras: gl.tuple
+) -> gl.tensor:
+    gates, index = extras
+    starts = gl.load(index + _rows(token, tokens, TILE)) * (pairs * 256)
+    return update * gl.load((gates + (starts + column))[:, None] + _columns()).to(gl.float32)
 
 
 def _launch(
@@ -338,6 +352,7 @@ def _launch(
         *pairing,
         extras,
         tail,
+        tail is _gate_tail,
         x.scales.shape[1] > 1,
         TUNE["band"],
         TUNE["mode"],
@@ -361,7 +376,7 @@ def project_swiglu(x: Quantized, w: Quantized, gate_first: bool, dtype: torch.dt
 
 def project_residual_(stream: Tensor, x: Quantized, w: Quantized, gate: Gate) -> None:
     """`stream += gate * (x @ w.T)`, for `x` with one scale a row or one a rotation."""
-    _launch(stream, x, w, _residual_tail, (stream, gate.table, gate.rows.index))
+    _launch(stream, x, w, _gate_tail, (gate.table, gate.rows.index))
 
 
 def _project_torch(x: Quantized, w: Quantized) -> Tensor:

@@ -16,7 +16,8 @@ from .language import jit, tl, triton
 from .modulate import modulate_torch
 from .operands import Norm, Quantized
 
-TUNE = dict(rows=4, warps=4, stages=2, wide_warps=8, wide_rows=4, wide_stages=2, runs=32, run_warps=4)
+ROWS_PER_PROGRAM = 4  # enough to pay for building the matrix
+RUNS_PER_PROGRAM = 64
 
 
 @jit
@@ -138,9 +139,8 @@ def quantize_rows(x: Tensor, norm: Norm | None = None) -> Quantized:
     out = Quantized.empty(tokens, width, 1, x.device)
     runs = max(16, triton.next_power_of_2(width // ROTATION))
     tables = (norm.gain, norm.shift, norm.rows.index, norm.eps) if norm else (None, None, None, 0.0)
-    p = "wide_" if runs > 32 else ""
-    _quantize_rows[(triton.cdiv(tokens, TUNE[p + "rows"]),)](
-        x, out.values, out.scales, *tables, tokens, width, runs, TUNE[p + "rows"], num_warps=TUNE[p + "warps"], num_stages=TUNE[p + "stages"]
+    _quantize_rows[(triton.cdiv(tokens, ROWS_PER_PROGRAM),)](
+        x, out.values, out.scales, *tables, tokens, width, runs, ROWS_PER_PROGRAM, num_warps=runs // 16, num_stages=1
     )
     return out
 
@@ -148,8 +148,8 @@ def quantize_rows(x: Tensor, norm: Norm | None = None) -> Quantized:
 def quantize_runs_(out: Quantized, x: Tensor) -> None:
     """One scale a rotation, so that head groups can fill their columns of `out` independently."""
     tokens, width = x.shape
-    _quantize_runs[triton.cdiv(tokens, TUNE["runs"]), width // ROTATION](
-        x, out.values, out.scales, tokens, x.stride(0), out.values.stride(0), TUNE["runs"], num_warps=TUNE["run_warps"]
+    _quantize_runs[triton.cdiv(tokens, RUNS_PER_PROGRAM), width // ROTATION](
+        x, out.values, out.scales, tokens, x.stride(0), out.values.stride(0), RUNS_PER_PROGRAM
     )
 
 

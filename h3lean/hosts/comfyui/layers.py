@@ -89,7 +89,7 @@ def _borrow(module: Any, device: torch.device, dtype: torch.dtype) -> Iterator[L
             weight = weight.dequantize()
         elif staged:
             weight = weight.clone()
-        linear = Linear(weight, quantize_input)
+        linear = Linear(weight.to(dtype), quantize_input)
         if not staged:
             yield linear
     if staged:

@@ -1,0 +1,106 @@
+"""A real ComfyUI server on this machine, with h3lean and the probe nodes as its only packs."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from h3lean import synthetic
+from h3lean.geometry import Clip
+
+REPOSITORY = Path(__file__).parents[1]
+
+Patch = tuple[str, dict[str, Any]]  # a node from MODEL to MODEL, and its other inputs
+
+
+def write_model(base: Path, folder: str, name: str, tensors: dict[str, Any]) -> None:
+    (base / "models" / folder).mkdir(parents=True, exist_ok=True)
+    stored = {key: tensor.cpu().contiguous() for key, tensor in synthetic.as_stored(tensors).items()}
+    save_file(stored, base / "models" / folder / f"{name}.safetensors")
+
+
+class Server:
+    def __init__(self, port: int, log: Path) -> None:
+        self.url, self.log, self.runs = f"http://127.0.0.1:{port}", log, itertools.count()
+
+    def request(self, path: str, body: Any = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        with urllib.request.urlopen(self.url + path, data, timeout=60) as response:
+            return json.loads(response.read() or "null")
+
+    def submit(self, model: str, patches: Sequence[Patch], clip: Clip, steps: int, out_of_memory_at: int = 0) -> str:
+        graph: dict[str, Any] = {}
+
+        def add(kind: str, **inputs: Any) -> list[Any]:
+            graph[str(len(graph))] = {"class_type": kind, "inputs": inputs}
+            return [str(len(graph) - 1), 0]
+
+        patched = add("UNETLoader", unet_name=f"{model}.safetensors", weight_dtype="default")
+        for kind, inputs in patches:
+            patched = add(kind, model=patched, **inputs)
+        probed = add("ProbeInputs", model=patched, out_of_memory_at=out_of_memory_at, run=next(self.runs))
+        samples = add(
+            "SamplerCustomAdvanced",
+            noise=add("RandomNoise", noise_seed=0),
+            guider=add("BasicGuider", model=probed, conditioning=[probed[0], 1]),
+            sampler=add("KSamplerSelect", sampler_name="res_multistep"),
+            sigmas=add("BasicScheduler", model=probed, scheduler="simple", steps=steps, denoise=1.0),
+            latent_image=add("EmptyMiniMaxH3LatentAV", width=clip.width, height=clip.height, length=clip.frames),
+        )
+        add("ProbeResult", samples=samples)
+        return self.request("/prompt", {"prompt": graph})["prompt_id"]
+
+    def wait(self, prompt: str, seconds: int = 600) -> dict[str, Any]:
+        """The probe's result, or the last status message under `failed`."""
+        for _ in range(20 * seconds):
+            if entry := self.request(f"/history/{prompt}").get(prompt):
+                if entry["status"]["status_str"] == "success":
+                    return next(iter(entry["outputs"].values()))["result"][0]
+                kind, details = entry["status"]["messages"][-1]
+                return {"failed": details.get("exception_message", kind)}
+            time.sleep(0.05)
+        raise TimeoutError(self.log.read_text(encoding="utf-8"))
+
+    def sample(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self.wait(self.submit(*args, **kwargs))
+
+
+@contextmanager
+def serve(comfyui: Path, base: Path, *flags: str) -> Iterator[Server]:
+    pack = base / "custom_nodes" / "h3lean v0.1 (副本)"  # Triton must cope with whatever the folder is called
+    shutil.copytree(REPOSITORY / "h3lean", pack / "h3lean", dirs_exist_ok=True)
+    shutil.copy(REPOSITORY / "__init__.py", pack)
+    shutil.copytree(REPOSITORY / "benchmarks" / "probe_nodes", pack.with_name("probe"), dirs_exist_ok=True)
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    (base / "front").mkdir(exist_ok=True)
+    command = [sys.executable, comfyui / "main.py", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
+    command += ["--base-directory", base, "--front-end-root", base / "front", "--database-url", "sqlite:///:memory:"]
+    command += flags if torch.cuda.is_available() else ["--cpu", *flags]
+    server = Server(port, base / "server.log")
+    with server.log.open("wb") as log, subprocess.Popen(command, cwd=base, stdout=log, stderr=log) as process:
+        try:
+            for _ in range(600):
+                with suppress(OSError):
+                    server.request("/queue")
+                    break
+                if process.poll() is not None:
+                    raise RuntimeError(server.log.read_text(encoding="utf-8"))
+                time.sleep(0.2)
+            yield server
+        finally:
+            process.kill()

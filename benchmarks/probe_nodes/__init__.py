@@ -1,0 +1,66 @@
+"""Nodes that stand in for the text encoder and the decoder, so that a server can be measured with no real weights."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from typing import Any, ClassVar
+
+import torch
+
+STEPS: list[dict[str, float]] = []
+
+
+class ProbeInputs:
+    """Seeded conditioning, and the model with a stopwatch. `out_of_memory_at` fails that block call, once."""
+
+    RETURN_TYPES, FUNCTION, CATEGORY = ("MODEL", "CONDITIONING"), "run", "probe"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"model": ("MODEL",), "out_of_memory_at": ("INT",), "run": ("INT",)}}
+
+    def run(self, model: Any, out_of_memory_at: int, run: int) -> tuple[Any, ...]:
+        calls = 0
+
+        def timed(executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            start = time.perf_counter()
+            result = executor(x, *args, **kwargs)
+            result.sum().item()
+            STEPS.append({"seconds": round(time.perf_counter() - start, 3), "resident_weights": model.loaded_size()})
+            return result
+
+        def exhaust(args: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+            nonlocal calls
+            result, calls = extra["original_block"](args), calls + 1
+            if calls == out_of_memory_at:
+                if not args["img"].is_cuda:
+                    raise torch.OutOfMemoryError
+                args["img"].new_empty(2**40)
+            return result
+
+        STEPS.clear()
+        model = model.clone()
+        model.add_wrapper("apply_model", timed)
+        if out_of_memory_at:
+            model.set_model_patch_replace(exhaust, "dit", "double_block", 1)
+        text = torch.randn(1, 256, 64, generator=torch.Generator().manual_seed(0))
+        return model, [[text, {}]]
+
+
+class ProbeResult:
+    RETURN_TYPES: ClassVar = ()
+    FUNCTION, CATEGORY, OUTPUT_NODE = "run", "probe", True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"samples": ("LATENT",)}}
+
+    def run(self, samples: dict[str, Any]) -> dict[str, Any]:
+        values = torch.cat([stream.float().flatten().cpu() for stream in samples["samples"].unbind()])
+        digest = hashlib.sha256(values.numpy().tobytes()).hexdigest()[:16]
+        sample = values[:: len(values) // 2000].tolist()
+        return {"ui": {"result": [{"sha256": digest, "sample": sample, "steps": list(STEPS)}]}}
+
+
+NODE_CLASS_MAPPINGS = {"ProbeInputs": ProbeInputs, "ProbeResult": ProbeResult}

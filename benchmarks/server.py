@@ -1,0 +1,85 @@
+"""The full-size model in a real ComfyUI server, on a card that this process partly fills.
+
+    python -m benchmarks.server COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json
+
+It writes 21 GB of random weights to SCRATCH_FOLDER, unless they are there already.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from h3lean import synthetic
+from h3lean.geometry import Clip
+from h3lean.plan import GIB
+
+from .comfy_server import Server, serve, write_model
+
+LEAN = [("H3LeanModel", {"attention": "auto", "memory": "auto"})]
+INT8 = [("H3LeanModel", {"attention": "int8", "memory": "auto"})]
+SPARSE = [*INT8, ("H3LeanSparse", {"method": "sol", "density": 0.15, "steps": "middle", "min_tokens": 12288})]
+LORA = [("LoraLoaderModelOnly", {"lora_name": "lora.safetensors", "strength_model": 1.0})]
+DEFAULT = Clip(864, 480, 124)
+
+
+def write_models(base: Path) -> None:
+    if not (base / "models" / "loras" / "lora.safetensors").exists():
+        for name, blocks in (("few", 3), ("full", 50)):
+            tensors = synthetic.checkpoint(synthetic.Recipe(blocks=blocks), "cuda")
+            write_model(base, "diffusion_models", name, tensors)
+        write_model(base, "loras", "lora", synthetic.lora(tensors, synthetic.LINEARS))
+
+
+def cancel(server: Server) -> dict[str, Any]:
+    prompt = server.submit("full", LEAN, Clip(1344, 768, 124), 20)
+    time.sleep(2.5)
+    start = time.perf_counter()
+    server.request("/interrupt", {})
+    return {**server.wait(prompt), "seconds_to_stop": round(time.perf_counter() - start, 2)}
+
+
+def main(comfyui: Path, base: Path, output: Path) -> None:
+    write_models(base)
+    torch.cuda.empty_cache()
+    results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
+
+    def hold(size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+    def record(name: str, result: dict[str, Any]) -> None:
+        result.pop("sample", None)
+        plans = [line for line in server.log.read_text(encoding="utf-8").splitlines() if "h3lean: " in line]
+        results[name] = {**result, "log": [line.partition("h3lean: ")[2] for line in plans[len(logged) :]]}
+        logged[:] = plans
+        print(name, results[name], flush=True)
+        output.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+
+    # The server's own CUDA context comes out of what is left, as it would on a card of that size.
+    held = [hold(torch.cuda.mem_get_info()[0] - 8 * GIB), hold(2 * GIB)]
+    logged: list[str] = []
+    with serve(comfyui, base) as server:
+        record("6 GiB, default clip", server.sample("full", LEAN, DEFAULT, 2))
+        record("6 GiB, default clip, out of memory once", server.sample("full", LEAN, DEFAULT, 2, out_of_memory_at=2))
+        record("6 GiB, 1344x768x362", server.sample("full", LEAN, Clip(1344, 768, 362), 1))
+        record("6 GiB, 1920x1088x362", server.sample("full", LEAN, Clip(1920, 1088, 362), 1))
+        record("6 GiB, default clip, LoRA", server.sample("full", LORA + LEAN, DEFAULT, 2))
+        held.pop()
+        torch.cuda.empty_cache()
+        record("8 GiB, 1920x1088x362, 3 blocks", server.sample("few", LEAN, Clip(1920, 1088, 362), 1))
+        held.pop()
+        torch.cuda.empty_cache()
+        record("80 GB, default clip, LoRA", server.sample("full", LEAN + LORA, DEFAULT, 2))
+        record("80 GB, default clip, stock", server.sample("full", [], DEFAULT, 2))
+        record("80 GB, cancelled", cancel(server))
+        record("80 GB, default clip", server.sample("full", LEAN, DEFAULT, 2))
+        record("80 GB, default clip, int8 and sparse", server.sample("full", SPARSE, DEFAULT, 4))
+
+
+if __name__ == "__main__":
+    main(*(Path(argument).resolve() for argument in sys.argv[1:]))

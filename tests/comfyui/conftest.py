@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from support import miniature
+
+from h3lean import synthetic
+from h3lean.hosts.comfyui import standalone
+
+
+@pytest.fixture(scope="session", autouse=True)
+def comfyui():
+    if not os.environ.get("COMFYUI_PATH"):
+        pytest.skip("set COMFYUI_PATH to a ComfyUI folder to run the host tests")
+    folder = Path(os.environ["COMFYUI_PATH"])
+    standalone.import_comfyui(folder)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def as_in_the_server():
+    with torch.inference_mode():
+        yield
+
+
+@pytest.fixture
+def model():
+    return standalone.load(synthetic.in_float32(miniature()), torch.float32)
+
+
+@pytest.fixture
+def int8_model():
+    return standalone.load(synthetic.as_stored(miniature("int8")), torch.bfloat16)

@@ -1,0 +1,191 @@
+"""The lean forward against stock ComfyUI's."""
+
+import pytest
+import torch
+from sampling import ROUNDING, blocks, engine, lean, sample, watch_rows
+from support import CLIP, CUT, DEVICE, error, identical, miniature, randn
+
+import h3lean
+from h3lean import Sparse, synthetic
+from h3lean.block.schedule import Schedule
+from h3lean.geometry import Clip
+from h3lean.hosts.comfyui import standalone
+from h3lean.plan import EDGE_CHUNK
+
+
+def references():
+    return {
+        "minimax_token_tags": torch.tensor([1] * 7 + [0] * 20 + [1] * 13),
+        "minimax_keyframes": [{"resolved_frame_index": 0, "latent": randn(1, 24, 1, 10, 12).cpu()}],
+        "minimax_refs": [
+            {"kind": "image", "latent_h": 8, "latent_w": 6, "latent": randn(1, 24, 1, 8, 6).cpu()},
+            {"kind": "audio", "ref_audio_t": 9, "audio_latent": randn(1, 32, 2, 9).cpu()},
+        ],
+    }
+
+
+@pytest.mark.parametrize("settings", [{}, CUT, {"memory": "lowest"}])
+def test_float_weights_match_stock_to_rounding(model, settings):
+    patched = lean(model, **settings)
+    assert error(sample(patched, steps=2, **references()), sample(model, steps=2, **references())) < 5 * ROUNDING
+    assert engine(patched).report.startswith("384 tokens")
+
+
+def test_a_single_frame(model):
+    clip = Clip(32, 32, 5)
+    assert error(sample(lean(model, **CUT), clip), sample(model, clip)) < ROUNDING
+
+
+def test_embedding_and_final_layer_never_see_the_whole_clip(model, monkeypatch):
+    clip, network = Clip(512, 384, 39), model.model.diffusion_model
+    expected = sample(model, clip)
+    embedded = watch_rows(monkeypatch, type(network.video_patch_proj), "forward_comfy_cast_weights")
+    network.video_patch_proj.comfy_cast_weights = network.final_layer.video_out.comfy_cast_weights = True
+    assert error(sample(lean(model, **CUT), clip), expected) < ROUNDING
+    assert max(embedded) == EDGE_CHUNK < clip.video_tokens
+    assert embedded.count(EDGE_CHUNK) == 2
+
+
+def test_the_stock_model_is_untouched_afterwards(int8_model):
+    before = sample(int8_model)
+    sample(lean(int8_model, **CUT))
+    assert identical(sample(int8_model), before)
+    assert not any("forward" in vars(module) for module in int8_model.model.modules())
+
+
+@pytest.mark.parametrize("kernels", ["auto", "kitchen", "no_triton"])
+def test_on_int8_weights_the_cuts_change_no_bit(int8_model, kernels):
+    whole = sample(lean(int8_model, kernels=kernels, heads_per_group=4))
+    assert identical(sample(lean(int8_model, kernels=kernels, **CUT)), whole)
+    assert error(whole, sample(int8_model)) < 0.04
+
+
+def test_the_compact_form_is_reported_and_independent_of_the_cuts(int8_model):
+    lowest = lean(int8_model, kernels="kitchen", memory="lowest")
+    assert identical(sample(lowest), sample(lean(lowest, **CUT)))
+    assert "held as INT8" in engine(lowest).report
+
+
+def test_the_host_is_told_the_planned_working_set(model, monkeypatch):
+    import comfy.model_management as management
+
+    requests, load = [], management.load_models_gpu
+    monkeypatch.setattr(management, "load_models_gpu", lambda *a, **k: requests.append(k) or load(*a, **k))
+    patched = lean(model)
+    sample(patched, **references())
+    assert requests[0]["memory_required"] == requests[0]["minimum_memory_required"] == engine(patched).plan.peak_bytes
+
+
+def test_a_job_that_cannot_fit_is_refused_before_anything_loads(model, monkeypatch):
+    monkeypatch.setattr("comfy.model_management.load_models_gpu", lambda *_, **__: pytest.fail("weights were loaded"))
+    with pytest.raises(h3lean.DoesNotFitError, match=r"needs at least .* only 0\.10 GiB .* \d+ frames at 1344x768"):
+        sample(lean(model, budget_gib=0.1), Clip(1344, 768, 362))
+
+
+@pytest.mark.parametrize("failing_call", [1, 4])
+def test_running_out_of_memory_mid_block_gives_the_undisturbed_result(int8_model, monkeypatch, failing_call):
+    expected, plans, add_mlp = sample(lean(int8_model), steps=2), [], Schedule.add_mlp_
+
+    def fail_once(schedule, *args):
+        add_mlp(schedule, *args)
+        plans.append(schedule.plan)
+        if len(plans) == failing_call:
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Schedule, "add_mlp_", fail_once)
+    assert identical(sample(lean(int8_model), steps=2), expected)
+    assert plans[-1].peak_bytes < plans[0].peak_bytes
+
+
+def test_cancel_stops_within_a_block(model, monkeypatch):
+    import comfy.model_management as management
+
+    calls = []
+
+    def cancel_then_attend(attend, *args, **kwargs):
+        calls.append(management.interrupt_current_processing())
+        return attend(*args, **kwargs)
+
+    model.model_options["transformer_options"]["optimized_attention_override"] = cancel_then_attend
+    with pytest.raises(management.InterruptProcessingException):
+        sample(lean(model, **CUT))
+    assert len(calls) == 1  # of two head groups in each of two blocks
+    assert not any("forward" in vars(module) for module in model.model.modules())
+
+
+def test_nan_stops_the_run_and_names_the_step_and_stream(model):
+    steps = []
+
+    def spoil_audio_in_second_step(executor, *args, **kwargs):
+        video, audio = executor(*args, **kwargs)
+        steps.append(1)
+        return [video, audio / (2 - len(steps))]
+
+    model.add_wrapper("diffusion_model", spoil_audio_in_second_step)
+    with pytest.raises(h3lean.NonFiniteError, match="in the audio stream at step 2 of 4"):
+        sample(lean(model), steps=4)
+
+
+def test_another_model_is_refused():
+    import comfy.model_patcher
+
+    with pytest.raises(h3lean.UnsupportedError, match="only on MiniMax H3.*Linear"):
+        lean(comfy.model_patcher.ModelPatcher(torch.nn.Linear(1, 1), DEVICE, DEVICE))
+
+
+def test_model_and_sparse_nodes_work_in_either_order(model):
+    from h3lean.hosts.comfyui.nodes import H3LeanModel, H3LeanSparse
+
+    def with_model(patcher):
+        return H3LeanModel.execute(patcher, attention="auto", memory="auto", **CUT)[0]
+
+    def with_sparse(patcher):
+        return H3LeanSparse.execute(patcher, method="sol", density=0.15, steps="all", min_tokens=0)[0]
+
+    clip = Clip(384, 384, 22)
+    first, second = with_sparse(with_model(model)), with_model(with_sparse(model))
+    assert identical(sample(first, clip), sample(second, clip))
+    assert "2 x 2 heads" in engine(second).report
+    assert "sol at 15%" in engine(second).report
+    assert error(sample(with_sparse(model), clip), sample(model, clip)) > 0.02
+
+
+def test_sparse_steps_follow_the_samplers_sigmas(model):
+    calls = []
+    model.model_options["transformer_options"]["optimized_attention_override"] = (
+        lambda attend, *args, **kwargs: calls.append(float(kwargs["transformer_options"]["sigmas"])) or attend(*args, **kwargs)
+    )
+    sample(lean(model, sparse=Sparse(min_tokens=0)), Clip(384, 384, 22), steps=4)
+    assert sorted(set(calls)) == pytest.approx([0.8, 1.0])
+
+
+@pytest.mark.parametrize("weights", ["bf16", "int8"])
+def test_protected_fp16_stays_finite_with_a_residual_in_the_millions(weights):
+    tensors = dict(miniature(weights))
+    for name, gain in (("attn.out_proj", 30_000), ("mlp.fc2", 100_000)):
+        tensors[f"blocks.0.{name}.weight"] = synthetic.store(tensors[f"blocks.0.{name}.weight"].dequantize() * gain, weights)
+    exact = sample(standalone.load(synthetic.in_float32(tensors), torch.float32))
+    with pytest.raises(h3lean.NonFiniteError):
+        sample(lean(standalone.load(synthetic.as_stored(tensors), torch.float16)))
+    for dtype in (torch.float32, torch.bfloat16):
+        patched = lean(standalone.load(synthetic.as_stored(tensors), dtype), precision="fp16", **CUT)
+        assert error(sample(patched), exact) < (0.03 if weights == "int8" else 0.01)
+        assert "protected fp16" in engine(patched).report
+
+
+def test_per_token_modulation_rows(model):
+    """Current ComfyUI sends these under a denoise mask. Here a block patch does, and stock gets one segment a token."""
+    rows = torch.arange(CLIP.video_tokens, device=DEVICE) % 3
+
+    def with_rows(patcher, per_token):
+        def patch(args, extra):
+            *others, (start, stop, _) = args["mod_segments"]
+            video = [(start, stop, rows)] if per_token else [(start + i, start + i + 1, int(row)) for i, row in enumerate(rows)]
+            return extra["original_block"]({**args, "mod_segments": others + video})
+
+        patcher = patcher.clone()
+        for index in range(len(blocks(patcher))):
+            patcher.set_model_patch_replace(patch, "dit", "double_block", index)
+        return patcher
+
+    assert error(sample(with_rows(lean(model, **CUT), True)), sample(with_rows(model, False))) < ROUNDING

@@ -1,0 +1,49 @@
+"""The pack in a real server, loaded from `custom_nodes`. On a GPU that runs with dynamic VRAM."""
+
+import pytest
+import torch
+from support import CLIP, CUT, error, miniature
+
+from benchmarks.comfy_server import serve, write_model
+from h3lean import synthetic
+from h3lean.geometry import Clip
+
+LEAN = ("H3LeanModel", {"attention": "auto", "memory": "auto"})
+
+
+@pytest.fixture(scope="module")
+def server(comfyui, tmp_path_factory):
+    base = tmp_path_factory.mktemp("server")
+    write_model(base, "diffusion_models", "mini", miniature("int8"))
+    write_model(base, "loras", "lora", synthetic.lora(miniature(), synthetic.LINEARS))
+    with serve(comfyui, base) as server:
+        yield server
+
+
+def values(result):
+    assert "failed" not in result, result
+    return torch.tensor(result["sample"])
+
+
+def test_the_pack_registers_its_nodes(server):
+    nodes = server.request("/object_info")
+    assert [*nodes["H3LeanModel"]["input"]["required"]] == ["model", "attention", "memory"]
+    assert nodes["H3LeanSparse"]["input"]["required"]["density"][1]["default"] == 0.15
+
+
+def test_sampling_with_a_lora_matches_stock(server):
+    lora = ("LoraLoaderModelOnly", {"lora_name": "lora.safetensors", "strength_model": 1.0})
+    stock = values(server.sample("mini", [lora], CLIP, 1))
+    assert error(values(server.sample("mini", [("H3LeanModel", {**LEAN[1], **CUT}), lora], CLIP, 1)), stock) < 0.05
+    assert "h3lean: 540 tokens" in server.log.read_text(encoding="utf-8")
+
+
+def test_out_of_memory_is_survived_with_the_same_result(server):
+    undisturbed, disturbed = (server.sample("mini", [LEAN], CLIP, 1, out_of_memory_at=call) for call in (0, 1))
+    assert torch.equal(values(disturbed), values(undisturbed))
+    assert "repeating the step" in server.log.read_text(encoding="utf-8")
+
+
+def test_a_refusal_reaches_the_user(server):
+    result = server.sample("mini", [("H3LeanModel", {**LEAN[1], "budget_gib": 0.25})], Clip(1920, 1088, 362), 1)
+    assert "frames at 1920x1088" in result["failed"]

@@ -1,0 +1,107 @@
+"""Weight formats, LoRAs and offloading."""
+
+import json
+
+import pytest
+import torch
+from sampling import ROUNDING, blocks, engine, lean, sample
+from support import CUT, DEVICE, error, identical, miniature
+
+from h3lean import synthetic
+from h3lean.hosts.comfyui import standalone
+from h3lean.synthetic import lora
+
+
+def stored_as(name, **marker):
+    from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
+
+    stored = dict(miniature())
+    for key, weight in miniature().items():
+        layer = key.removesuffix(".weight")
+        if key.startswith("blocks.") and layer.endswith(synthetic.LINEARS):
+            scale = {"scale": "recalculate"} if name.startswith("float8") else {}
+            stored.update(QuantizedTensor.from_float(weight, QUANT_ALGOS[name]["comfy_tensor_layout"], **scale).state_dict(key))
+            text = json.dumps({"format": name, **marker}).encode()
+            stored[f"{layer}.comfy_quant"] = torch.tensor(list(text), dtype=torch.uint8)
+    return stored
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "mxfp8", "nvfp4", "asym_w4a8_int8", "convrot_w4a4", "int8_tensorwise"])
+@pytest.mark.parametrize("native", [True, False])
+def test_quantised_formats_run_by_head_group(name, native):
+    model = standalone.load(stored_as(name), torch.bfloat16)
+    for module in model.model.modules():
+        if getattr(module, "quant_format", None):
+            if native and module._full_precision_mm and DEVICE.type == "cuda":
+                pytest.skip(f"this card has no {name} product")
+            module._full_precision_mm = not native
+    exact = sample(standalone.load(synthetic.in_float32(miniature()), torch.float32))[0]
+    patched = lean(model, **CUT)
+    result = sample(patched)
+    assert error(result[0], exact) < 1.25 * error(sample(model)[0], exact)
+    assert "host's own code" not in engine(patched).report
+    assert error(sample(lean(model, heads_per_group=4, chunk_tokens=128)), result) < 0.01
+
+
+@pytest.mark.parametrize("bypass", [False, True])
+@pytest.mark.parametrize("lora_first", [False, True])
+@pytest.mark.parametrize("layers", [synthetic.LINEARS, ("mlp.fc2",)])
+def test_loras_in_either_node_order(model, bypass, lora_first, layers):
+    import comfy.sd
+
+    def with_lora(patcher):
+        load = comfy.sd.load_bypass_lora_for_models if bypass else comfy.sd.load_lora_for_models
+        return load(patcher, None, lora(miniature(), layers), 1.0, 0.0)[0]
+
+    base, expected = sample(model), sample(with_lora(model))
+    assert error(expected, base) > 0.05
+    patched = lean(with_lora(model), **CUT) if lora_first else with_lora(lean(model, **CUT))
+    assert error(sample(patched), expected) < 5 * ROUNDING
+    assert error(sample(lean(model, **CUT)), base) < ROUNDING
+
+
+@pytest.mark.parametrize("bypass", [False, True])
+def test_a_lora_on_fc2_alone_reaches_int8_weights(int8_model, bypass):
+    import comfy.sd
+
+    adapter = lora(miniature(), ("mlp.fc2",))
+    exact = standalone.load(synthetic.in_float32(miniature("int8")), torch.float32)
+    expected = sample(comfy.sd.load_lora_for_models(exact, None, adapter, 1.0, 0.0)[0])
+    load = comfy.sd.load_bypass_lora_for_models if bypass else comfy.sd.load_lora_for_models
+    assert error(sample(load(lean(int8_model, **CUT), None, adapter, 1.0, 0.0)[0]), expected) < 0.04
+    assert error(sample(exact), expected) > 0.1
+
+
+def test_a_weight_function_runs_once_a_block_not_once_a_chunk(model):
+    calls = []
+    model.add_weight_wrapper("diffusion_model.blocks.0.mlp.fc1.weight", lambda weight: calls.append(1) or weight * 2)
+    expected = sample(model)
+    assert error(sample(lean(model, **CUT)), expected) < ROUNDING
+    assert len(calls) == 2
+
+
+def test_a_layer_that_asks_for_its_own_forward_gets_it(model):
+    blocks(model)[0].attn.qkv_proj.comfy_force_forward = True
+    patched = lean(model, **CUT)
+    assert error(sample(patched), sample(model)) < ROUNDING
+    assert "1 layers through the host's own code" in engine(patched).report
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_weights_offloaded_by_the_legacy_patcher(monkeypatch, with_lora):
+    import comfy.model_management as management
+    import comfy.sd
+
+    def load(state):
+        monkeypatch.setattr(management, "vram_state", state)
+        stored = {name: tensor.cpu() for name, tensor in synthetic.as_stored(miniature("int8")).items()}
+        model = comfy.sd.load_diffusion_model_state_dict(stored)
+        return comfy.sd.load_lora_for_models(model, None, lora(miniature(), synthetic.LINEARS), 1, 0)[0] if with_lora else model
+
+    resident = sample(lean(load(management.VRAMState.NORMAL_VRAM), **CUT))
+    offloaded = load(management.VRAMState.NO_VRAM)
+    result = sample(lean(offloaded, **CUT))
+    assert blocks(offloaded)[0].mlp.fc1.weight.device.type == "cpu"
+    assert error(result, sample(offloaded)) < 0.04
+    assert with_lora or identical(result, resident)

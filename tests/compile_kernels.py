@@ -1,0 +1,81 @@
+"""Compiles every kernel for one target with no GPU, and prints what it got as JSON.
+
+It imports the pack as ComfyUI does, under a name made from a path. It runs in a
+process of its own, because the other tests switch Triton to its interpreter.
+"""
+
+import importlib
+import importlib.util
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+CAPABILITY = int(sys.argv[1])
+NAME = r"C:\Users\李 明\ComfyUI_v0_x_33\custom_nodes/h3lean-main (1)"
+compiled = {}
+run = JITFunction.run
+
+
+def compile_only(self, *args, grid, warmup, **kwargs):
+    kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+    compiled[kernel.hash] = {"name": kernel.name, "shared": kernel.metadata.shared, "wgmma": "wgmma" in kernel.asm["ptx"]}
+
+
+def launch_all(tokens, heads):
+    def zeros(*shape):
+        return torch.zeros(shape, dtype=torch.bfloat16)
+
+    x = zeros(tokens, 5376)
+    rows = operands.TokenRows.from_runs([(0, tokens, 0)], x)
+    norm, gate = operands.Norm(x[:1], x[:1], 1e-5, rows), operands.Gate(x[:1], rows)
+    load("kernels.modulate").modulate(x, norm, x.dtype)
+    load("kernels.residual").add_gated_(x, x, gate)
+    load("kernels.swiglu").swiglu(zeros(tokens, 28672), True)
+    if CAPABILITY != 90:
+        return
+
+    def weight(*shape):
+        return operands.Quantized.empty(*shape, 1, "cpu")
+
+    quantize, matmul, flash = load("kernels.quantize"), load("kernels.matmul"), load("kernels.flash")
+    matmul.processors = flash.processors = lambda device: 132
+    rounded, qkv = quantize.quantize_rows(x, norm), zeros(tokens, 3, heads, 128)
+    rotary = operands.Rotary(zeros(2, 128), 1e-5, zeros(tokens, 48, 2, 2))
+    matmul.project_heads_(qkv.flatten(1), rounded, weight(3 * heads * 128, 5376), rotary)
+    pattern = load("attention.sparse").make_pattern(load("settings").Sparse(), tokens, [(0, tokens // 5)], "cpu")
+    flash.int8_flash(*qkv.unbind(1))
+    flash.int8_flash(*qkv.unbind(1), pattern)
+    attended = operands.Quantized.empty(tokens, 7168, 28, "cpu")
+    quantize.quantize_runs_(attended.columns(slice(heads * 128, 2 * heads * 128)), zeros(tokens, heads * 128))
+    matmul.project_residual_(x, attended, weight(5376, 7168), gate)
+    hidden = matmul.project_swiglu(rounded, weight(28672, 5376), True, x.dtype)
+    matmul.project_residual_(x, quantize.quantize_rows(hidden), weight(5376, 14336), gate)
+
+
+def load(module):
+    return importlib.import_module(f"{NAME}.h3lean.{module}")
+
+
+JITFunction.run = compile_only
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", CAPABILITY, 32),
+    )
+)
+spec = importlib.util.spec_from_file_location(NAME, Path(__file__).parents[1] / "__init__.py")
+sys.modules[NAME] = importlib.util.module_from_spec(spec)
+operands = load("kernels.operands")
+
+launch_all(1024, 2)
+first = len(compiled)
+launch_all(2177, 8)
+launch_all(1409, 16)
+print(json.dumps({"kernels": list(compiled.values()), "recompiled": len(compiled) - first}))

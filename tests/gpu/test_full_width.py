@@ -1,0 +1,73 @@
+"""One block of the real width: the memory estimate, and lengths at which 32-bit offsets wrap."""
+
+import pytest
+import torch
+from diffusers.models.transformers.transformer_minimax_h3 import _apply_rotary_emb
+from support import DEVICE, error, identical
+
+import h3lean
+from h3lean import Sparse, synthetic
+from h3lean.cli.measure import StepMeter
+from h3lean.geometry import Clip
+from h3lean.hosts.diffusers.standalone import inputs, load, twin
+
+pytestmark = pytest.mark.gpu
+
+ROWS = 128
+
+
+@pytest.fixture(scope="module")
+def tensors():
+    return synthetic.checkpoint(synthetic.Recipe(blocks=1), DEVICE)
+
+
+@pytest.fixture(scope="module")
+def model(tensors):
+    return load(tensors, torch.bfloat16)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "kitchen"])
+@pytest.mark.parametrize("mode", [{}, {"attention": "int8"}, {"sparse": Sparse(steps="all")}], ids=["exact", "int8", "sol"])
+def test_plans_cover_their_peak_and_change_no_bit(model, kernels, mode):
+    arguments, results = inputs(model, Clip(1056, 608, 107)), []
+    for cuts in ({}, {"heads_per_group": 6, "chunk_tokens": 1408}):
+        lean, meter = h3lean.optimize(twin(model), kernels=kernels, memory="lowest", **mode, **cuts), StepMeter(DEVICE)
+        lean(**arguments)
+        results.append(meter(lean, **arguments, return_dict=False))
+        assert 0.6 < meter.peak_bytes / lean.h3lean.engine.plan.peak_bytes <= 1
+    assert identical(*results)
+
+
+def last_rows_in_float32(model, arguments):
+    """The stock layers on the last video rows only. K and V need every token, so they go by head."""
+    block, attn = model.transformer_blocks[0], model.transformer_blocks[0].attn
+    text = model.token_refiner(model.context_embedder(arguments["encoder_hidden_states"]))
+    x = torch.cat([text, model.audio_proj_in(arguments["audio_hidden_states"]), model.proj_in(arguments["hidden_states"])], 1)
+    temb = model.time_embedder(model.time_proj(arguments["timestep"]))
+    rows = arguments["timestep_indices"] * 3 + arguments["token_tags"]
+    shift, scale, gate, *mlp = block.adaln_proj(temb)
+    h, rope = block.norm1(x).mul_((1 + scale)[rows]).add_(shift[rows]), model.rope(arguments["position_ids"])
+    attended = []
+    for weights in zip(*(layer.weight.split(4 * 128) for layer in (attn.to_q, attn.to_k, attn.to_v)), strict=True):
+        q, k, v = ((part @ w.T).unflatten(2, (4, 128)) for part, w in zip((h[:, -ROWS:], h, h), weights, strict=True))
+        q, k = _apply_rotary_emb(attn.norm_q(q), *(each[-ROWS:] for each in rope)), _apply_rotary_emb(attn.norm_k(k), *rope)
+        scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * 128**-0.5
+        attended.append(torch.einsum("bhqk,bkhd->bqhd", scores.softmax(3), v).flatten(2))
+    x = x[:, -ROWS:] + gate[0] * attn.to_out[0](torch.cat(attended, 2))
+    x = x + mlp[2][0] * block.ff(block.norm2(x) * (1 + mlp[1][0]) + mlp[0][0])
+    return model.proj_out(model.norm_out(x, temb, arguments["timestep_indices"][-ROWS:]))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("clip", [Clip(1344, 768, 277), Clip(1344, 768, 379), Clip(2048, 1472, 362)], ids=str)
+def test_the_last_rows_of_long_sequences(tensors, model, clip):
+    """83,000, 114,000 and 316,000 tokens."""
+    if torch.cuda.get_device_properties(DEVICE).total_memory < 60 * 2**30:
+        pytest.skip("the reference needs an 80 GB card")
+    arguments = inputs(model, clip)
+    with torch.no_grad():
+        expected = last_rows_in_float32(load(synthetic.in_float32(tensors), torch.float32), arguments)
+    for settings in ({}, {"attention": "int8", "memory": "lowest"}, {"attention": "int8", "kernels": "kitchen"}):
+        actual = h3lean.optimize(twin(model), **settings)(**arguments).sample[:, -ROWS:]
+        print(settings, f"{error(actual, expected):.4f}")
+        assert error(actual, expected) < 0.04

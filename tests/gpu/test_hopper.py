@@ -1,0 +1,92 @@
+"""The Gluon kernels, which no interpreter runs, against their twins."""
+
+import pytest
+import torch
+from support import DEVICE, attention_reference, error, randn
+
+from h3lean import Sparse
+from h3lean.attention.sparse import make_pattern
+from h3lean.kernels.operands import Gate, Rotary, TokenRows
+from h3lean.kernels.quantize import quantize_torch
+from h3lean.kernels.routing import route, sparse_attention_torch
+from h3lean.kernels.scores import round_for_attention
+from h3lean.kernels.support import Platform
+
+pytestmark = pytest.mark.hopper
+
+BF16 = torch.bfloat16
+LENGTHS = [1, 63, 128, 129, 1000, 4289]
+
+
+def test_every_kernel_family_is_in_use():
+    platform = Platform(DEVICE, BF16)
+    reasons = platform.why_no_hopper_matmul(), *(platform.why_no_hopper_attention(kind) for kind in (False, True))
+    assert reasons == (None, None, None)
+
+
+@pytest.mark.parametrize("tokens", LENGTHS)
+def test_products(tokens):
+    from h3lean.kernels import matmul
+
+    x, w = randn(tokens, 1280, dtype=BF16), quantize_torch(randn(1536, 1280, seed=1) / 36)
+    rows, runs = quantize_torch(x), quantize_torch(x * torch.arange(1280, device=DEVICE).exp2().log1p().clamp(max=9), scales=5)
+    for gate_first in (True, False):
+        operands = rows, w, gate_first, BF16
+        assert error(matmul.project_swiglu(*operands), matmul.project_swiglu_torch(*operands)) < 1e-3
+
+    angles = randn(tokens, 48)
+    matrices = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], dim=2).view(tokens, 48, 2, 2)
+    rotary = Rotary(randn(2, 128, dtype=BF16), 1e-5, matrices.to(BF16))
+    gate = Gate(randn(3, 1536, dtype=BF16), TokenRows.from_index(torch.arange(tokens, device=DEVICE) % 3))
+    for kernel, twin, operands in (
+        (matmul.project_heads_, matmul.project_heads_torch_, (rows, w, rotary)),
+        (matmul.project_residual_, matmul.project_residual_torch_, (rows, w, gate)),
+        (matmul.project_residual_, matmul.project_residual_torch_, (runs, w, gate)),
+    ):
+        actual, expected = (randn(tokens + 200, 1536, dtype=BF16, seed=2) for _ in range(2))
+        kernel(actual[:tokens], *operands)
+        twin(expected[:tokens], *operands)
+        assert error(actual[:tokens], expected[:tokens]) < 1e-3
+        assert torch.equal(actual[tokens:], expected[tokens:])
+
+
+@pytest.mark.parametrize("tokens", LENGTHS)
+def test_int8_attention_at_any_length(tokens):
+    from h3lean.kernels.flash import int8_flash
+
+    q, k, v = randn(tokens, 3, 4, 128, dtype=BF16).unbind(1)
+    out = int8_flash(q, k, v)
+    assert error(out, attention_reference(q, k, v)) < 0.014
+    assert torch.equal(out[:, 256:], int8_flash(q[:, 2:], k[:, 2:], v[:, 2:]))
+
+
+@pytest.mark.parametrize("loudness", [30, 3000])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_softmax_is_exact_at_any_logit_range(loudness, sparse):
+    from h3lean.kernels.flash import int8_flash
+
+    # Each query singles out its own key, by a margin that rounding cannot close.
+    qkv = randn(3000, 3, 2, 128, dtype=BF16)
+    qkv[:, 0] = qkv[:, 1] * loudness
+    q, k, v = qkv.unbind(1)
+    pattern = make_pattern(Sparse(), 3000, [(0, 100)], DEVICE) if sparse else None
+    assert torch.equal(int8_flash(q, k, v, pattern), v.flatten(1))
+
+
+@pytest.mark.parametrize("method", ["sol", "sla"])
+@pytest.mark.parametrize("tokens", [1025, 4289])
+def test_sparse_attention(method, tokens):
+    from h3lean.kernels.flash import int8_flash
+
+    qkv = randn(tokens, 3, 4, 128) + randn(68, 3, 4, 128, seed=1).repeat_interleave(64, dim=0)[:tokens] / 2
+    q, k, v = qkv.to(BF16).unbind(1)
+    pattern = make_pattern(Sparse(method, 0.25), tokens, [(0, 70), (500, 520)], DEVICE)
+    routes = route(*round_for_attention(q.flatten(1), k.flatten(1), means=True), v.flatten(1), pattern)
+    chosen = q.new_zeros(4, len(pattern.order), len(pattern.forced) + 2, dtype=torch.bool)
+    chosen.scatter_(2, routes.blocks.long(), True)
+    chosen[..., -2:] = chosen[:, pattern.order[: pattern.dense_tiles].long()] = True
+
+    out = int8_flash(q, k, v, pattern)
+    assert error(out, sparse_attention_torch(q, k, v, pattern, chosen)) < 0.016
+    assert torch.equal(out[500:520], int8_flash(q, k, v)[500:520])
+    assert torch.equal(out[:, 256:], int8_flash(q[:, 2:], k[:, 2:], v[:, 2:], pattern))

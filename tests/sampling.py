@@ -1,0 +1,42 @@
+"""Sampling the miniature model in real ComfyUI. Nothing here imports it before a test runs."""
+
+from support import CLIP, TEXT_TOKENS
+
+from h3lean import synthetic
+from h3lean.hosts.comfyui import standalone
+
+ROUNDING = 2e-5
+
+
+def conditioning(**extras):
+    return [[synthetic.text_states(synthetic.MINIATURE.widths.hidden, TEXT_TOKENS), extras]]
+
+
+def sample(patcher, clip=CLIP, steps=1, mask=None, **extras):
+    return standalone.sample(patcher, clip, steps, conditioning(**extras), mask)
+
+
+def lean(patcher, **settings):
+    from h3lean.hosts.comfyui.model import make_lean
+
+    return make_lean(patcher, **settings)
+
+
+def engine(patcher):
+    return patcher.get_attachment("h3lean").engine
+
+
+def blocks(patcher):
+    return patcher.model.diffusion_model.blocks
+
+
+def watch_rows(monkeypatch, kind, method="forward"):
+    """Record how many rows each call gets, on a class whose `method` we never replace."""
+    rows, original = [], getattr(kind, method)
+
+    def watched(self, x, *args, **kwargs):
+        rows.append(len(x))
+        return original(self, x, *args, **kwargs)
+
+    monkeypatch.setattr(kind, method, watched)
+    return rows

@@ -1,0 +1,46 @@
+import json
+import re
+
+import pytest
+import torch
+
+from h3lean.cli.main import main, parser
+from h3lean.geometry import Clip
+
+
+def test_demo_shows_less_memory_and_the_same_result(capsys):
+    assert main(["demo"]) == 0
+    output = capsys.readouterr().out
+    stock, lean = map(int, re.findall(r"(\d+) MiB", output))
+    assert lean < stock / 2
+    assert float(re.search(r"video (\S+),", output)[1]) < (0.03 if torch.cuda.is_available() else 1e-4)
+
+
+@pytest.mark.parametrize("text", ["864x480x124", " 864 X 480 X 124 ", "864×480×124", "864*480*124"])
+def test_clips_as_people_type_them(text):
+    assert parser().parse_args(["bench", "--clips", text]).clips == [Clip(864, 480, 124)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("864x480", "WIDTHxHEIGHT"), ("850x480x124", "multiples of 32"), ("8192x8192x999", "more than")]
+)
+def test_a_bad_clip_is_explained(text, message, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--clips", text])
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_bench_without_a_gpu_says_so(capsys):
+    assert main(["bench"]) == 1
+    assert "needs a GPU" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_bench_writes_its_table_and_json(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("COMFYUI_PATH", raising=False)
+    assert main(["bench", "--clips", "640x384x56", "--blocks", "1", "--json", str(tmp_path / "结果 1.json")]) == 0
+    results = json.loads((tmp_path / "结果 1.json").read_text())
+    modes = results["results"][0]["modes"]
+    assert results["card"] in capsys.readouterr().out
+    assert modes["lowest"]["peak_bytes"] < modes["stock"]["peak_bytes"]

@@ -1,0 +1,128 @@
+import re
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from h3lean import Sparse, UnsupportedError
+from h3lean.geometry import Clip, Widths, token_chunks
+from h3lean.plan import GIB, Room, Route, Workload, choose, least_bytes, refusal, shrink
+from h3lean.settings import Settings
+
+ROOMY = Room(80 * GIB)
+
+
+@st.composite
+def workloads(draw):
+    route = draw(st.sampled_from(Route))
+    return Workload(
+        draw(st.integers(1, 400_000)),
+        Widths(),
+        attention_route=route,
+        mlp_route=draw(st.sampled_from(Route)),
+        can_compact=route is Route.FUSED or draw(st.booleans()),
+        attention_scratch=draw(st.sampled_from([1.05, 2.05, 3.0])),
+        keep_heads_together=draw(st.booleans()),
+        guest_bytes_per_token=draw(st.sampled_from([0, 30_000])),
+    )
+
+
+settings = st.builds(Settings, memory=st.sampled_from(["auto", "lowest"]), chunk_tokens=st.sampled_from([0, 0, 65536]))
+
+
+@pytest.mark.parametrize(
+    ("clip", "video", "audio"),
+    [(Clip(864, 480, 124), 14_985, 414), (Clip(1344, 768, 362), 107_856, 1206), (Clip(1344, 768, 110), 37_296, 414)],
+)
+def test_token_counts(clip, video, audio):
+    assert (clip.video_tokens, clip.audio_tokens) == (video, audio)
+
+
+@given(st.integers(1, 50_000), st.integers(1, 64))
+def test_chunks_tile_the_sequence_without_slivers(tokens, tiles):
+    chunks = token_chunks(tokens, tiles * 128)
+    assert [chunk.start for chunk in chunks] + [tokens] == [0] + [chunk.stop for chunk in chunks]
+    assert all(min(tokens, 128) <= chunk.stop - chunk.start < (tiles + 1) * 128 for chunk in chunks)
+
+
+@given(workloads(), settings, st.integers(0, 40 * GIB))
+def test_a_plan_fits_and_exists_whenever_the_smallest_does(work, settings, free):
+    plan = choose(work, settings, Room(free))
+    assert (plan is None) == (least_bytes(work, settings) > free)
+    assert plan is None or plan.peak_bytes <= free
+
+
+@given(workloads(), settings)
+def test_no_tensor_outgrows_32_bit_offsets(work, settings):
+    plan = choose(work, settings, Room(1000 * GIB))
+    assert work.tokens * 3 * plan.heads_per_group * 128 < 2**31
+    assert (max(plan.chunk, plan.mlp_chunk) + 127) * 2 * work.widths.ffn < 2**31
+
+
+@given(workloads())
+def test_shrinking_ends_at_the_smallest_plan(work):
+    plans = [choose(work, Settings(), ROOMY)]
+    while smaller := shrink(work, Settings(), plans[-1]):
+        assert smaller.peak_bytes < plans[-1].peak_bytes
+        plans.append(smaller)
+    assert plans[-1].peak_bytes == least_bytes(work, Settings())
+    assert len(plans) < 20
+
+
+@pytest.mark.parametrize("tokens", [15_655, 37_966, 93_312, 218_000, 315_000])
+@pytest.mark.parametrize(("route", "int8", "kib"), [(Route.FUSED, True, 23), (Route.WEIGHTS, True, 23), (Route.WEIGHTS, False, 30)])
+def test_lowest_stays_within_the_published_bound(tokens, route, int8, kib):
+    work = Workload(tokens, Widths(), attention_route=route, mlp_route=route, can_compact=int8, attention_scratch=2.55)
+    assert choose(work, Settings(memory="lowest"), ROOMY).peak_bytes <= tokens * kib * 1024 + 0.6 * GIB
+
+
+def test_auto_changes_the_result_only_when_nothing_else_fits():
+    work = Workload(93_312, Widths(), can_compact=True)
+    plain = least_bytes(replace(work, can_compact=False), Settings())
+    smallest_plain = min(
+        free for free in range(2 * GIB, 4 * GIB, 2**24) if not choose(work, Settings(), Room(free + GIB // 4)).compact
+    )
+    assert abs(smallest_plain + GIB // 4 - plain) < GIB // 32
+    assert choose(work, Settings(), Room(plain - GIB // 8)).compact
+
+
+def test_a_foreign_attention_gets_all_heads_while_they_fit():
+    work = Workload(93_312, Widths(), keep_heads_together=True)
+    assert choose(work, Settings(), ROOMY).heads_per_group == 56
+    assert choose(work, Settings(), Room(4 * GIB)).heads_per_group < 56
+
+
+def test_a_tight_card_keeps_weights_resident_with_a_smaller_plan():
+    work = Workload(15_655, Widths(), attention_route=Route.FUSED, mlp_route=Route.FUSED, can_compact=True)
+    assert choose(work, Settings(), Room(20 * GIB, 20 * GIB)).peak_bytes < choose(work, Settings(), ROOMY).peak_bytes
+
+
+def test_a_refusal_names_the_longest_clip_that_fits():
+    clip, free = Clip(1344, 768, 362), 3 * GIB // 2
+    work = Workload(clip.tokens, Widths(), can_compact=True)
+    message = str(refusal(work, Settings(), free, clip))
+    assert "109,062 tokens" in message
+    assert "1.50 GiB is free" in message
+    frames = int(re.search(r"(\d+) frames at 1344x768", message)[1])
+    fits = [choose(replace(work, tokens=Clip(1344, 768, n).tokens), Settings(), Room(free)) for n in (frames, frames + 17)]
+    assert [bool(plan) for plan in fits] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        (Settings, "attention", "sage"),
+        (Settings, "memory", None),
+        (Settings, "heads_per_group", 3),
+        (Settings, "chunk_tokens", -128),
+        (Settings, "budget_gib", float("nan")),
+        (Settings, "sparse", "sol"),
+        (Sparse, "density", 0),
+        (Sparse, "density", 15),
+        (Sparse, "method", "vsa"),
+    ],
+)
+def test_a_bad_setting_is_named(kind, name, value):
+    with pytest.raises(UnsupportedError, match=f"^{name} must be"):
+        kind(**{name: value})
