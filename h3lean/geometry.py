@@ -30,6 +30,7 @@ class Widths:
     heads: int = 56
     head_dim: int = 128
     ffn: int = 14336
+    rotary: int = 96  # the channels of a head that RoPE turns
 
     @property
     def inner(self) -> int:

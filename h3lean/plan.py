@@ -69,6 +69,7 @@ class Workload:
     weight_copy_bytes: int = 0  # weights that have to be copied or dequantised to be borrowed
     guest_bytes_per_token: int = 0  # a guess at what other packs' patches allocate
     processors: int = 132
+    query_tile: int = TILE
 
 
 @dataclass(frozen=True)
@@ -141,11 +142,11 @@ def block_nanoseconds(work: Workload, plan: Plan) -> float:
     """A full-width block's time on an H100. It only ranks plans, so other cards can share it."""
     groups = [heads.stop - heads.start for heads in spans(work.widths.heads, plan.heads_per_group)]
     # Attention runs in waves of one query tile a processor; a group's last wave is partly idle.
-    waves = sum(ceil_div(heads * ceil_div(work.tokens, TILE), work.processors) for heads in groups)
-    attention = waves * work.processors * TILE * work.tokens * 0.00084
+    waves = sum(ceil_div(heads * ceil_div(work.tokens, work.query_tile), work.processors) for heads in groups)
+    attention = waves * work.processors * work.query_tile * work.tokens * 0.0007
 
     normalise, reread = {Route.FUSED: (7, 1), Route.WEIGHTS: (8, 12), Route.OPAQUE: (8, 300)}[work.attention_route]
-    per_token = 700 + len(groups) * reread + (1 if plan.keep_input else len(groups)) * normalise
+    per_token = 550 + len(groups) * reread + (1 if plan.keep_input else len(groups)) * normalise
     if work.attention_route is not Route.FUSED:
         per_token += (0 if plan.keep_input else 30) + (10 if len(groups) > 1 else 0) + (20 if plan.compact else 0)
 

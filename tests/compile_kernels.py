@@ -49,12 +49,13 @@ def launch_all(tokens, heads):
     rotary = operands.Rotary(zeros(2, 128), 1e-5, zeros(tokens, 48, 2, 2))
     matmul.project_heads_(qkv.flatten(1), rounded, weight(3 * heads * 128, 5376), rotary)
     pattern = load("attention.sparse").make_pattern(load("settings").Sparse(), tokens, [(0, tokens // 5)], "cpu")
+    flash.exact_flash(*qkv.unbind(1))
     flash.int8_flash(*qkv.unbind(1))
     flash.int8_flash(*qkv.unbind(1), pattern)
     attended = operands.Quantized.empty(tokens, 7168, 28, "cpu")
     quantize.quantize_runs_(attended.columns(slice(heads * 128, 2 * heads * 128)), zeros(tokens, heads * 128))
     matmul.project_residual_(x, attended, weight(5376, 7168), gate)
-    hidden = matmul.project_swiglu(rounded, weight(28672, 5376), True, x.dtype)
+    matmul.project_swiglu_(hidden := zeros(tokens, 14336), rounded, weight(28672, 5376), True)
     matmul.project_residual_(x, quantize.quantize_rows(hidden), weight(5376, 14336), gate)
 
 

@@ -1,6 +1,5 @@
 """What several test files share."""
 
-import functools
 from dataclasses import replace
 
 import torch
@@ -15,7 +14,6 @@ TEXT_TOKENS = 40
 CUT = {"heads_per_group": 2, "chunk_tokens": 128}
 
 
-@functools.cache
 def miniature(weights="bf16"):
     return synthetic.checkpoint(replace(synthetic.MINIATURE, weights=weights), DEVICE)
 

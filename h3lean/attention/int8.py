@@ -15,11 +15,11 @@ def _kitchen(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def int8_attention(platform: Platform) -> Attention:
-    reason = platform.why_no_hopper_attention(sparse=False)
+    reason = platform.why_no_hopper_attention("int8")
     if reason is None:
-        from ..kernels.flash import int8_flash
+        from ..kernels.flash import DENSE_QUERIES, int8_flash
 
-        return Attention("int8 (Hopper kernel)", int8_flash, scratch=2.05)
+        return Attention("int8 (Hopper kernel)", int8_flash, scratch=2.05, query_tile=DENSE_QUERIES)
     if platform.device.type != "cuda" or not comfy_kitchen.int8_attention_is_available(platform.device):
         raise UnsupportedError(
             f"attention=int8 cannot run on {platform.device}: it needs comfy-kitchen's GPU kernels and an RTX 20, "

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..geometry import TILE
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -19,6 +21,7 @@ class Attention:
     run: Callable[[Tensor, Tensor, Tensor], Tensor]
     scratch: float = 3.0  # what a call allocates, result included, in sizes of Q; the default covers Sage
     foreign: bool = False  # another pack's code, which may expect one call for each block
+    query_tile: int = TILE  # queries that one processor takes at a time
 
 
 def heads_first(x: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ def sparse_attention(sparse: Sparse, platform: Platform, tokens: int, protected:
     tables = tokens / 2**19 * (1 + 2 * sparse.density)
     if platform.device.type == "cpu":
         return Attention(f"{name} (torch)", functools.partial(sparse_attention_torch, pattern=pattern))
-    reason = platform.why_no_hopper_attention(sparse=True)
+    reason = platform.why_no_hopper_attention("sparse")
     if reason is None:
         from ..kernels.flash import int8_flash
 

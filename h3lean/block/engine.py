@@ -68,6 +68,7 @@ class Job:
             ),
             guest_bytes_per_token=self.guest_bytes_per_token,
             processors=torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1,
+            query_tile=max(attention.query_tile for attention in self.attentions),
         )
 
     def describe(self, work: Workload, plan: Plan) -> str:

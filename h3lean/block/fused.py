@@ -40,5 +40,6 @@ class FusedOps:
     def add_mlp_(
         self, stream: Tensor, x: Quantized, expand: Linear, contract: Linear, gate_first: bool, gate: Gate
     ) -> None:
-        hidden = matmul.project_swiglu(x, _plain(expand), gate_first, self.dtype)
+        hidden = stream.new_empty(len(stream), len(expand.weight) // 2)
+        matmul.project_swiglu_(hidden, x, _plain(expand), gate_first)
         self.add_projection_(stream, quantize.quantize_rows(hidden), contract, gate)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..geometry import TILE
+from ..geometry import Widths
 from ..kernels.support import Platform
 from ..plan import Route
 from ..settings import Settings
@@ -16,9 +16,11 @@ from .weights import AttentionLayers, Layer, MlpLayers
 
 
 class Kernels:
-    def __init__(self, settings: Settings, device: torch.device, stream_dtype: torch.dtype) -> None:
+    def __init__(self, settings: Settings, device: torch.device, stream_dtype: torch.dtype, widths: Widths) -> None:
         self.stream_dtype = stream_dtype
-        self.platform = Platform(device, torch.float16 if settings.precision == "fp16" else stream_dtype, settings.kernels)
+        dtype = torch.float16 if settings.precision == "fp16" else stream_dtype
+        usual_heads = (widths.head_dim, widths.rotary) == (Widths.head_dim, Widths.rotary)
+        self.platform = Platform(device, dtype, settings.kernels, usual_heads)
 
     def route(self, layers: AttentionLayers | MlpLayers) -> Route:
         if isinstance(layers, MlpLayers):
@@ -26,8 +28,6 @@ class Kernels:
             route = max(layers.expand.route, min(layers.contract.route, Route.WEIGHTS))
         else:
             route = max(*(layer.route for layer in layers.qkv), min(layers.out.route, Route.WEIGHTS))
-            if layers.head_dim != TILE:
-                route = max(route, Route.WEIGHTS)
         return Route.WEIGHTS if route is Route.FUSED and self.platform.why_no_hopper_matmul() else route
 
     def ops(self, layers: AttentionLayers | MlpLayers, input_dtype: torch.dtype) -> Any:
@@ -47,7 +47,7 @@ class Kernels:
         layers = list(layers)
         text = "library kernels"
         if all(layer.route is Route.FUSED for layer in layers):
-            text += f" (as {self.platform.why_no_hopper_matmul() or 'heads are not 128 wide'})"
+            text += f" (as {self.platform.why_no_hopper_matmul()})"
         if self.platform.dtype != self.stream_dtype:
             text += " in protected fp16"
         if opaque := sum(layer.route is Route.OPAQUE for layer in layers):

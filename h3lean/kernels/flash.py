@@ -1,259 +1,230 @@
-"""Hopper's attention loop, for dense and block-sparse attention.
+"""Hopper's attention loop: exact in bf16, or with INT8 scores, dense or block-sparse.
 
-One warp streams blocks of K and V through shared memory; two warpgroups of 64
-queries each overlap one tile's softmax with the previous tile's product with V.
+One warp streams K and V through shared memory. Each warpgroup owns 64 queries and
+takes turns at the tensor cores, which one uses while the others are in their softmax.
 
-Softmax instructions are the limit, so the first launch keeps no running maximum.
-It shifts each row by a constant, which is exact while nothing overflows, since
-bf16 probabilities have float32's range. Query tiles that did overflow are flagged,
-and a second launch redoes only those, with a running maximum.
+The first launch keeps no running maximum. It shifts each row by a constant, which is
+exact while nothing overflows, since bf16 probabilities have float32's range. Tiles of
+queries that did overflow are flagged, and a second launch redoes those with a running maximum.
 """
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from ..geometry import TILE, ceil_div
-from .hopper import barriers, jit, load_tile, processors, reinterpret, release, tiles, wait_emptied, wait_filled
+from . import scores as rounding
+from .hopper import (
+    barriers,
+    jit,
+    load_tile,
+    processors,
+    reinterpret,
+    release,
+    sync_warps,
+    tiles,
+    wait_emptied,
+    wait_filled,
+)
 from .routing import Pattern, route
-from .scores import round_for_attention
 
-OUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
-SCORES8 = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+FLOATS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
+INTEGERS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+ROWS = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
+LOGIT_SCALE = gl.constexpr(rounding.LOGIT_SCALE)
 
 # The shift is the first tile's maximum plus HEADROOM, in powers of two. Rows whose
 # true maximum is up to 186 (129 in natural logits) above that tile's need no redo.
 HEADROOM = gl.constexpr(96.0)
 LARGEST_SUM = gl.constexpr(2.0**90)
-TUNE = dict(nc=2, stages=4, persistent=0, mode=0)
+DENSE_QUERIES = 192
+TUNE = dict(nc=3, stages=4, mode=0)
 
 
 @jit
-def _locate(item: gl.tensor, heads: int, query_tiles: int, routes: gl.tuple, SPARSE: gl.constexpr) -> tuple[gl.tensor, ...]:
+def _locate(item: gl.tensor, heads: int, query_tiles: int, routes: gl.tuple) -> tuple[gl.tensor, ...]:
     """Head, query tile and whether it attends densely. The long, dense items come first."""
-    if SPARSE:
+    if len(routes) == 0:
+        return item // query_tiles, item % query_tiles, item >= 0
+    else:
         order, dense_tiles = routes[0], routes[1]
         dense = item < heads * dense_tiles
         rank = item - gl.where(dense, 0, heads * dense_tiles)
         per_head = gl.where(dense, dense_tiles, query_tiles - dense_tiles)
         return rank // per_head, gl.load(order + rank % per_head + gl.where(dense, 0, dense_tiles)), dense
-    else:
-        return item // query_tiles, item % query_tiles, item >= 0
+
+
+@jit
+def _fetch(
+    source: gl.tensor, ring: gl.tuple, step: gl.tensor, first: gl.tensor, second: gl.tensor, head: gl.tensor
+) -> None:
+    """Fill a stage with two blocks of 64 rows, or with the one of 128 that starts at the first."""
+    buffers, filled, emptied = ring
+    stage, parts = step % filled.shape[0], buffers.shape[0] // filled.shape[0]
+    wait_emptied(emptied, step)
+    mbarrier.expect(filled.index(stage), buffers.shape[0] // filled.shape[0] * source.block_type.nbytes)
+    load_tile(source, [first * 64, head * 128], filled.index(stage), buffers.index(parts * stage))
+    if buffers.shape[1] == 64:
+        load_tile(source, [second * 64, head * 128], filled.index(stage), buffers.index(2 * stage + 1))
 
 
 @jit
 def _produce(
-    ring: gl.tuple,
+    rings: gl.tuple,
     k: gl.tensor,
     v: gl.tensor,
-    flags: gl.tensor,
-    tokens: int,
-    heads: int,
+    job: gl.tuple,
     routes: gl.tuple,
-    CONFIG: gl.constexpr,
+    REDO: gl.constexpr,
 ) -> None:
-    SPARSE: gl.constexpr = CONFIG[0]
-    REDO: gl.constexpr = CONFIG[1]
-    NC: gl.constexpr = CONFIG[2]
-    keys, values, k_filled, k_emptied, v_filled, v_emptied = ring
-    stages: gl.constexpr = k_filled.shape[0]
-    key_tiles, query_tiles = gl.cdiv(tokens, 128), gl.cdiv(tokens, 64 * NC)
+    flags, tokens, heads, query_tiles = job
+    key_tiles = gl.cdiv(tokens, 128)
     step = 0
     for item in range(gl.program_id(0), heads * query_tiles, gl.num_programs(0)):
         if (gl.load(flags + item) != 0) if REDO else True:
-            head, query_tile, dense = _locate(item, heads, query_tiles, routes, SPARSE)
+            head, query_tile, dense = _locate(item, heads, query_tiles, routes)
             count = key_tiles
-            if SPARSE:
+            if len(routes) > 0:
                 kept = routes[2]
                 count = gl.where(dense, key_tiles, kept // 2 + 1)
                 blocks = routes[3] + (head * query_tiles + query_tile) * kept
+            # The last, ragged tile goes first, so that the rest need no mask.
             first, second = 2 * key_tiles - 2, 2 * key_tiles - 1
             for tile in range(count):
                 next_first, next_second = 2 * tile, 2 * tile + 1
-                if SPARSE:
+                if len(routes) > 0:
                     listed = (not dense) & (2 * tile < kept)
                     next_first = gl.load(blocks + next_first, listed, next_first)
                     next_second = gl.load(blocks + next_second, listed, next_second)
-                stage = step % stages
-                wait_emptied(k_emptied, step)
-                mbarrier.expect(k_filled.index(stage), 2 * k.block_type.nbytes if k.dtype == gl.int8 else k.block_type.nbytes)
-                if k.dtype == gl.int8:
-                    load_tile(k, [first * 64, head * 128], k_filled.index(stage), keys.index(2 * stage))
-                    load_tile(k, [second * 64, head * 128], k_filled.index(stage), keys.index(2 * stage + 1))
-                else:
-                    load_tile(k, [first * 64, head * 128], k_filled.index(stage), keys.index(stage))
-                wait_emptied(v_emptied, step)
-                mbarrier.expect(v_filled.index(stage), 2 * v.block_type.nbytes)
-                load_tile(v, [first * 64, head * 128], v_filled.index(stage), values.index(2 * stage))
-                load_tile(v, [second * 64, head * 128], v_filled.index(stage), values.index(2 * stage + 1))
+                _fetch(k, rings[0], step, first, second, head)
+                _fetch(v, rings[1], step, first, second, head)
                 first, second = next_first, next_second
                 step += 1
 
 
 @jit
-def _start_scores(q: gl.tensor, keys: gl.tensor, step: gl.tensor) -> gl.tensor:
+def _logits(q: gl.tensor, q_scale: gl.tensor, k_scales: gl.tensor, ring: gl.tuple, step: gl.tensor) -> gl.tensor:
+    """In powers of two. `k_scales` points at those of the tile's two blocks."""
+    keys, filled, emptied = ring
+    stages: gl.constexpr = filled.shape[0]
     if q.dtype == gl.int8:
-        stages: gl.constexpr = keys.shape[0] // 2
+        first, second = gl.load(k_scales), gl.load(k_scales + 1)
+        k_scale = gl.where(gl.arange(0, 128, gl.SliceLayout(0, FLOATS)) < 64, first, second)
+        scale = q_scale[:, None] * k_scale[None, :]
         tile = reinterpret(keys, gl.int8, [stages, 128, 128], keys.layout).index(step % stages)
-        zeros = gl.zeros([64, 128], gl.int32, SCORES8)
+        zeros = gl.zeros([64, 128], gl.int32, INTEGERS)
     else:
-        tile = keys.index(step % keys.shape[0])
-        zeros = gl.zeros([64, 128], gl.float32, OUT)
-    return warpgroup_mma(q, tile.permute([1, 0]), zeros, use_acc=False, is_async=True)
+        scale = LOGIT_SCALE
+        tile = keys.index(step % stages)
+        zeros = gl.zeros([64, 128], gl.float32, FLOATS)
+    wait_filled(filled, step)
+    scores = warpgroup_mma_wait(0, deps=[warpgroup_mma(q, tile.permute([1, 0]), zeros, use_acc=False, is_async=True)])
+    release(emptied, step)
+    return gl.convert_layout(scores, FLOATS, assert_trivial=True).to(gl.float32) * scale
 
 
 @jit
-def _logits(scores: gl.tensor, q_scale: gl.tensor, first: gl.tensor, second: gl.tensor) -> gl.tensor:
-    scores = gl.convert_layout(scores, OUT, assert_trivial=True).to(gl.float32)
-    k_scale = gl.where(gl.arange(0, 128, gl.SliceLayout(0, OUT)) < 64, first, second)
-    return scores * (q_scale[:, None] * k_scale[None, :])
-
-
-@jit
-def _probabilities(weights: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+def _add_values(total: gl.tensor, weights: gl.tensor, ring: gl.tuple, step: gl.tensor) -> gl.tensor:
+    values, filled, emptied = ring
+    operand: gl.constexpr = gl.DotOperandLayout(0, FLOATS, 2)
     first, second = gl.split(weights.to(gl.bfloat16).reshape(64, 2, 64).permute(0, 2, 1))
-    operand: gl.constexpr = gl.DotOperandLayout(0, OUT, 2)
-    return gl.convert_layout(first, operand, assert_trivial=True), gl.convert_layout(second, operand, assert_trivial=True)
+    stage = step % filled.shape[0]
+    wait_filled(filled, step)
+    pending = warpgroup_mma(gl.convert_layout(first, operand), values.index(2 * stage), total, is_async=True)
+    pending = warpgroup_mma(gl.convert_layout(second, operand), values.index(2 * stage + 1), pending, is_async=True)
+    total = warpgroup_mma_wait(0, deps=[pending])
+    release(emptied, step)
+    return total
 
 
 @jit
-def _start_values(first: gl.tensor, second: gl.tensor, values: gl.tensor, step: gl.tensor, total: gl.tensor) -> gl.tensor:
-    stage = step % (values.shape[0] // 2)
-    total = warpgroup_mma(first, values.index(2 * stage), total, is_async=True)
-    return warpgroup_mma(second, values.index(2 * stage + 1), total, is_async=True)
-
-
-@jit
-def _row_sums(weights: gl.tensor) -> gl.tensor:
-    """Sums within each thread. The exchange between threads waits until the last tile."""
+def _partial_sums(weights: gl.tensor) -> gl.tensor:
+    """Row sums within each thread. The exchange between threads waits until the last tile."""
     return gl.sum(gl.sum(weights.reshape(64, 16, 4, 2), 3), 1)
 
 
 @jit
-def _release(emptied: gl.tensor, step: gl.tensor, MODE: gl.constexpr) -> None:
-    if MODE & 1:
-        mbarrier.arrive(emptied.index(step % emptied.shape[0]))
-    else:
-        release(emptied, step)
-
-
-@jit
 def _consume(
-    ring: gl.tuple,
+    rings: gl.tuple,
+    queries: gl.tensor,
     operands: gl.tuple,
-    flags: gl.tensor,
-    tokens: int,
-    heads: int,
+    job: gl.tuple,
     routes: gl.tuple,
-    CONFIG: gl.constexpr,
-    HALF: gl.constexpr,
+    REDO: gl.constexpr,
+    GROUP: gl.constexpr,
 ) -> None:
-    SPARSE: gl.constexpr = CONFIG[0]
-    REDO: gl.constexpr = CONFIG[1]
-    NC: gl.constexpr = CONFIG[2]
-    MODE: gl.constexpr = CONFIG[3]
-    keys, values, k_filled, k_emptied, v_filled, v_emptied = ring
-    queries, q_stride, q_scales, k_scales, out = operands
-    INT8: gl.constexpr = keys.dtype == gl.int8
-    Q: gl.constexpr = gl.DotOperandLayout(0, SCORES8, 4) if INT8 else gl.DotOperandLayout(0, OUT, 2)
-    stages: gl.constexpr = k_filled.shape[0]
-    key_tiles, query_tiles = gl.cdiv(tokens, 128), gl.cdiv(tokens, 64 * NC)
-    columns = gl.arange(0, 128, gl.SliceLayout(0, OUT))[None, :]
+    flags, tokens, heads, query_tiles = job
+    q_values, q_stride, q_scales, k_scales, out = operands
+    q, key_tiles = queries.index(GROUP), gl.cdiv(tokens, 128)
+    columns = gl.arange(0, 128, gl.SliceLayout(0, FLOATS))[None, :]
     step = 0
     for item in range(gl.program_id(0), heads * query_tiles, gl.num_programs(0)):
         if (gl.load(flags + item) != 0) if REDO else True:
-            head, query_tile, dense = _locate(item, heads, query_tiles, routes, SPARSE)
-            start = (query_tile * NC + HALF) * 64
-            q_rows = gl.minimum(start + gl.arange(0, 64, gl.SliceLayout(1, Q)), tokens - 1).to(gl.int64)
-            q = gl.load(queries + (q_rows * q_stride)[:, None] + (head * 128 + gl.arange(0, 128, gl.SliceLayout(0, Q)))[None, :])
-            rows = start + gl.arange(0, 64, gl.SliceLayout(1, OUT))
-            scales = k_scales + head * 2 * key_tiles
-            if INT8:
-                q_scale = gl.load(q_scales + head * tokens + gl.minimum(rows, tokens - 1))
-                first, second = gl.load(scales + 2 * key_tiles - 2), gl.load(scales + 2 * key_tiles - 1)
-            else:
-                q_scale = gl.full([64], 0.12751743082459868, gl.float32, gl.SliceLayout(1, OUT))
-                first, second = 1.0, 1.0
-            count = key_tiles
-            if SPARSE:
-                kept = routes[2]
-                count = gl.where(dense, key_tiles, kept // 2 + 1)
-                if not dense:
-                    scales = routes[4] + (head * query_tiles + query_tile) * kept
-                pool = head * 2 * query_tiles + start // 64
-                pooled_mass = gl.load(routes[5] + pool, not dense, float("-inf"))
+            head, query_tile, dense = _locate(item, heads, query_tiles, routes)
+            start = (query_tile * queries.shape[0] + GROUP) * 64
+            q_rows = gl.minimum(start + gl.arange(0, 64, gl.SliceLayout(1, ROWS)), tokens - 1).to(gl.int64)
+            q_starts = q_values + (q_rows * q_stride + head * 128)
+            q.store(gl.load(q_starts[:, None] + gl.arange(0, 128, gl.SliceLayout(0, ROWS))[None, :]))
+            fence_async_shared()
+            sync_warps()
 
-            # The last, ragged tile goes first, so that the loop needs no mask.
-            wait_filled(k_filled, step)
-            scores = warpgroup_mma_wait(0, deps=[_start_scores(q, keys, step)])
-            _release(k_emptied, step, MODE)
-            logits = gl.where(columns < tokens - (key_tiles - 1) * 128, _logits(scores, q_scale, first, second), float("-inf"))
+            rows = start + gl.arange(0, 64, gl.SliceLayout(1, FLOATS))
+            q_scale = gl.load(q_scales + head * tokens + gl.minimum(rows, tokens - 1)) if q.dtype == gl.int8 else 1.0
+            count, scales = key_tiles, k_scales + head * 2 * key_tiles
+            logits = _logits(q, q_scale, scales + 2 * key_tiles - 2, rings[0], step)
+            logits = gl.where(columns < tokens - (key_tiles - 1) * 128, logits, float("-inf"))
             shift = gl.max(logits, 1)
-            if SPARSE:
+            if len(routes) > 0:
+                _, _, kept, _, kept_scales, pooled_masses, pooled_values = routes
+                if not dense:
+                    count, scales = kept // 2 + 1, kept_scales + (head * query_tiles + query_tile) * kept
+                pool = head * 2 * query_tiles + start // 64
+                pooled_mass = gl.load(pooled_masses + pool, not dense, float("-inf"))
                 shift = gl.maximum(shift, pooled_mass)
             if not REDO:
                 shift += HEADROOM
             weights = gl.exp2(logits - shift[:, None])
-            sums = _row_sums(weights)
-            p_first, p_second = _probabilities(weights)
-            total = gl.zeros([64, 128], gl.float32, OUT)
+            sums = _partial_sums(weights)
+            total = _add_values(gl.zeros([64, 128], gl.float32, FLOATS), weights, rings[1], step)
 
-            mbarrier.wait(k_filled.index((step + 1) % stages), (step + 1) // stages & 1, pred=count > 1)
             for tile in range(1, count):
-                if INT8:
-                    first, second = gl.load(scales + 2 * tile - 2), gl.load(scales + 2 * tile - 1)
-                if MODE & 2:
-                    wait_filled(v_filled, step)
-                    pending_scores = _start_scores(q, keys, step + 1)
-                else:
-                    pending_scores = _start_scores(q, keys, step + 1)
-                    wait_filled(v_filled, step)
-                pending_total = _start_values(p_first, p_second, values, step, total)
-                if MODE & 4:
-                    scores, total = warpgroup_mma_wait(0, deps=[pending_scores, pending_total])
-                    _release(k_emptied, step + 1, MODE)
-                    _release(v_emptied, step, 1)
-                else:
-                    scores = warpgroup_mma_wait(2, deps=[pending_scores])
-                    if not (MODE & 8):
-                        _release(k_emptied, step + 1, MODE)
-                logits = _logits(scores, q_scale, first, second)
+                logits = _logits(q, q_scale, scales + 2 * tile - 2, rings[0], step + tile)
                 if REDO:
                     higher = gl.maximum(shift, gl.max(logits, 1))
-                    decay = gl.exp2(shift - higher)
-                    shift = higher
+                    decay, shift = gl.exp2(shift - higher), higher
                     sums *= gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout))[:, None]
-                weights = gl.exp2(logits - shift[:, None])
-                sums += _row_sums(weights)
-                # These two keep the assembler from moving the wait for V above the exponentials.
-                sums = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [sums], gl.float32, False, 1)
-                mbarrier.wait(k_filled.index((step + 2) % stages), (step + 2) // stages & 1, pred=tile + 1 < count)
-                if not (MODE & 4):
-                    total = warpgroup_mma_wait(0, deps=[pending_total])
-                    _release(v_emptied, step, MODE)
-                    if MODE & 8:
-                        _release(k_emptied, step + 1, 1)
-                if REDO:
                     total *= decay[:, None]
-                p_first, p_second = _probabilities(weights)
-                step += 1
-            wait_filled(v_filled, step)
-            total = warpgroup_mma_wait(0, deps=[_start_values(p_first, p_second, values, step, total)])
-            _release(v_emptied, step, MODE)
-            step += 1
+                weights = gl.exp2(logits - shift[:, None])
+                sums += _partial_sums(weights)
+                total = _add_values(total, weights, rings[1], step + tile)
+            step += count
 
-            mass = gl.convert_layout(gl.sum(sums, 1), gl.SliceLayout(1, OUT))
-            if SPARSE:
+            mass = gl.convert_layout(gl.sum(sums, 1), gl.SliceLayout(1, FLOATS))
+            if len(routes) > 0:
                 pooled = gl.exp2(pooled_mass - shift)
                 mass += pooled
-                total += pooled[:, None] * gl.load(routes[6] + pool * 128 + columns, not dense, 0.0)
+                total += pooled[:, None] * gl.load(pooled_values + pool * 128 + columns, not dense, 0.0)
             if not REDO:
                 gl.store(flags + item + 0 * rows, 1, ~(mass < LARGEST_SUM))
-            pointers = out + (rows.to(gl.int64) * (heads * 128))[:, None] + (head * 128 + columns)
-            gl.store(pointers, (total * (1.0 / mass)[:, None]).to(gl.bfloat16), rows[:, None] < tokens)
+            starts = out + (rows.to(gl.int64) * (heads * 128) + head * 128)
+            gl.store(starts[:, None] + columns, (total * (1.0 / mass)[:, None]).to(gl.bfloat16), rows[:, None] < tokens)
+
+
+@jit
+def _ring(source: gl.tensor, STAGES: gl.constexpr, GROUPS: gl.constexpr) -> tuple[gl.tensor, ...]:
+    rows: gl.constexpr = source.block_type.shape[0]
+    buffers = gl.allocate_shared_memory(source.dtype, [STAGES * 128 // rows, rows, 128], source.layout)
+    return buffers, barriers(STAGES, 1), barriers(STAGES, GROUPS)
 
 
 @jit
@@ -275,60 +246,69 @@ def _flash(
     block_scales: gl.tensor,
     pooled_mass: gl.tensor,
     pooled_values: gl.tensor,
-    SPARSE: gl.constexpr,
     REDO: gl.constexpr,
-    NC: gl.constexpr,
-    MODE: gl.constexpr,
-    STAGES: gl.constexpr,
+    GROUPS: gl.constexpr,
+    K_STAGES: gl.constexpr,
+    V_STAGES: gl.constexpr,
 ) -> None:
-    CONFIG: gl.constexpr = (SPARSE, REDO, NC, MODE)
-    if k.dtype == gl.int8:
-        keys = gl.allocate_shared_memory(k.dtype, [2 * STAGES, 64, 128], k.layout)
-    else:
-        keys = gl.allocate_shared_memory(k.dtype, [STAGES, 128, 128], k.layout)
-    ring = (
-        keys,
-        gl.allocate_shared_memory(v.dtype, [2 * STAGES, 64, 128], v.layout),
-        barriers(STAGES, 1),
-        barriers(STAGES, NC),
-        barriers(STAGES, 1),
-        barriers(STAGES, NC),
-    )
+    rings = (_ring(k, K_STAGES, GROUPS), _ring(v, V_STAGES, GROUPS))
+    queries = gl.allocate_shared_memory(k.dtype, [GROUPS, 64, 128], k.layout)
     operands = (q, q_stride, q_scales, k_scales, out)
-    routes = (order, dense_tiles, kept, blocks, block_scales, pooled_mass, pooled_values)
-    if NC == 2:
+    job = (flags, tokens, heads, gl.cdiv(tokens, 64 * GROUPS))
+    routes = () if order is None else (order, dense_tiles, kept, blocks, block_scales, pooled_mass, pooled_values)
+    if GROUPS == 2:
         gl.warp_specialize(
             [
-                (_consume, (ring, operands, flags, tokens, heads, routes, CONFIG, gl.constexpr(0))),
-                (_consume, (ring, operands, flags, tokens, heads, routes, CONFIG, gl.constexpr(1))),
-                (_produce, (ring, k, v, flags, tokens, heads, routes, CONFIG)),
+                (_consume, (rings, queries, operands, job, routes, REDO, gl.constexpr(0))),
+                (_consume, (rings, queries, operands, job, routes, REDO, gl.constexpr(1))),
+                (_produce, (rings, k, v, job, routes, REDO)),
             ],
             [4, 1],
             [232, 40],
         )
-
-
-def flash(q: Tensor, q_scales: Tensor, k: Tensor, k_scales: Tensor, v: Tensor, routes: tuple | None = None) -> Tensor:
-    """Q, K and V are `[tokens, heads * 128]`; the scales are `[heads, tokens]` and `[heads, key blocks]`."""
-    tokens, heads = len(v), v.shape[1] // TILE
-    nc = TUNE["nc"]
-    items = heads * ceil_div(tokens, 64 * nc)
-    out = v.new_empty(v.shape)
-    flags = v.new_zeros(items, dtype=torch.int32)
-    int8 = k.dtype == torch.int8
-    operands = (q, q.stride(0), q_scales, tiles(k, 64 if int8 else 128, 128), k_scales, tiles(v, 64, 128), out, flags, tokens, heads)
-    few = min(items, processors(v.device))
-    for redo, programs in ((False, few if TUNE["persistent"] else items), (True, few)):
-        _flash[(programs,)](
-            *operands, *(routes or (flags, 0, 0, flags, flags, flags, flags)), routes is not None, redo, nc, 0 if redo else TUNE["mode"], TUNE["stages"] if int8 else 3, num_warps=4, maxnreg=168
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (rings, queries, operands, job, routes, REDO, gl.constexpr(0))),
+                (_consume, (rings, queries, operands, job, routes, REDO, gl.constexpr(1))),
+                (_consume, (rings, queries, operands, job, routes, REDO, gl.constexpr(2))),
+                (_produce, (rings, k, v, job, routes, REDO)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
         )
-    TUNE["flags"] = flags
+
+
+def _launch(q: Tensor, q_scales: Tensor, k: Tensor, k_scales: Tensor, v: Tensor, routes: Any = None) -> Tensor:
+    tokens, heads, int8 = len(v), v.shape[1] // TILE, k.dtype == torch.int8
+    groups = 2 if routes else TUNE["nc"]  # routes are made for tiles of 128 queries
+    items = heads * ceil_div(tokens, 64 * groups)
+    out, flags = v.new_empty(v.shape), v.new_zeros(items, dtype=torch.int32)
+    operands = q, q.stride(0), q_scales, tiles(k, 64 if int8 else 128, 128), k_scales, tiles(v, 64, 128), out, flags
+    stages = (TUNE["stages"],) * 2 if int8 else (2, 3)
+    for redo, programs in ((False, items), (True, min(items, processors(v.device)))):
+        _flash[(programs,)](
+            *operands,
+            tokens,
+            heads,
+            *(routes or [None] * 7),
+            redo,
+            groups,
+            *stages,
+            num_warps=4,
+            maxnreg=168 if groups == 2 else 128,
+        )
     return out
 
 
+def exact_flash(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """From `[tokens, heads, 128]` views of one projection."""
+    unused = v.new_empty(1, dtype=torch.float32)
+    return _launch(q.flatten(1), unused, k.flatten(1), unused, v.flatten(1))
+
+
 def int8_flash(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern | None = None) -> Tensor:
-    """From `[tokens, heads, 128]` views of one projection. `routing.sparse_attention_torch` is the twin."""
-    queries, keys = round_for_attention(q.flatten(1), k.flatten(1), means=pattern is not None)
-    values = v.flatten(1)
-    routes = route(queries, keys, values, pattern) if pattern else None
-    return flash(queries.values, queries.scales, keys.values, keys.scales, values, routes)
+    """Likewise. With a pattern, `routing.sparse_attention_torch` is the twin."""
+    queries, keys = rounding.round_for_attention(q.flatten(1), k.flatten(1), means=pattern is not None)
+    routes = route(queries, keys, v.flatten(1), pattern) if pattern else None
+    return _launch(queries.values, queries.scales, keys.values, keys.scales, v.flatten(1), routes)

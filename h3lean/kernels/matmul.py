@@ -34,11 +34,11 @@ from .swiglu import swiglu_torch
 STAGES = gl.constexpr(4)
 TILE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 PIECE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 16, 32]))
-TUNE = dict(band=16, mode=0)
+BAND = gl.constexpr(16)
 
 
 @jit
-def _locate(tile: gl.tensor, tokens: int, pairs: int, BAND: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def _locate(tile: gl.tensor, tokens: int, pairs: int) -> tuple[gl.tensor, gl.tensor]:
     """First token and pair number. Tiles run in bands of token rows, which stay in L2 while the weights pass."""
     first = tile // (BAND * pairs) * BAND
     height = gl.minimum(gl.cdiv(tokens, 128) - first, BAND)
@@ -53,13 +53,13 @@ def _old_values(weights: gl.tensor, out: gl.tensor, step: gl.tensor) -> gl.tenso
 
 @jit
 def _produce(
-    ring: gl.tuple, x: gl.tensor, w: gl.tensor, out: gl.tensor, shape: gl.tuple, ADDS: gl.constexpr, BAND: gl.constexpr
+    ring: gl.tuple, x: gl.tensor, w: gl.tensor, out: gl.tensor, shape: gl.tuple, ADDS: gl.constexpr
 ) -> None:
     inputs, lefts, rights, filled, emptied = ring
     tokens, pairs, depth, pair_stride, left_start, right_start = shape
     step = 0
     for tile in range(gl.program_id(0), gl.cdiv(tokens, 128) * pairs, gl.num_programs(0)):
-        token, pair = _locate(tile, tokens, pairs, BAND)
+        token, pair = _locate(tile, tokens, pairs)
         for k in range(0, depth, 128):
             wait_emptied(emptied, step)
             stage = step % STAGES
@@ -89,40 +89,26 @@ def _multiply(x: gl.tensor, weights: gl.tensor, step: gl.tensor, total: gl.tenso
 
 
 @jit
-def _accumulate(ring: gl.tuple, first: gl.tensor, steps: int, HALF: gl.constexpr, MODE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def _accumulate(ring: gl.tuple, first: gl.tensor, steps: int, HALF: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     inputs, lefts, rights, filled, emptied = ring
     zeros = gl.zeros([64, 128], gl.int32, TILE)
-    if MODE == 0:
-        wait_filled(filled, first)
-        a = _multiply(_tokens_of(inputs, first, HALF), lefts, first, zeros, False)
-        b = _multiply(_tokens_of(inputs, first, HALF), rights, first, zeros, False)
-        for step in range(first + 1, first + steps):
-            wait_filled(filled, step)
-            a = _multiply(_tokens_of(inputs, step, HALF), lefts, step, a, True)
-            warpgroup_mma_wait(1, deps=[b])
-            release(emptied, step - 1)
-            b = _multiply(_tokens_of(inputs, step, HALF), rights, step, b, True)
-        left, right = warpgroup_mma_wait(0, deps=[a, b])
-        release(emptied, first + steps - 1)
-    else:
-        left, right = zeros, zeros
-        for step in range(first, first + steps):
-            wait_filled(filled, step)
-            x = _tokens_of(inputs, step, HALF)
-            if MODE == 1:
-                xx = x.load(gl.DotOperandLayout(0, TILE, 4))
-            else:
-                xx = x
-            a = _multiply(xx, lefts, step, left, True)
-            b = _multiply(xx, rights, step, right, True)
-            left, right = warpgroup_mma_wait(0, deps=[a, b])
-            release(emptied, step)
+    wait_filled(filled, first)
+    a = _multiply(_tokens_of(inputs, first, HALF), lefts, first, zeros, False)
+    b = _multiply(_tokens_of(inputs, first, HALF), rights, first, zeros, False)
+    for step in range(first + 1, first + steps):
+        wait_filled(filled, step)
+        a = _multiply(_tokens_of(inputs, step, HALF), lefts, step, a, True)
+        warpgroup_mma_wait(1, deps=[b])
+        release(emptied, step - 1)
+        b = _multiply(_tokens_of(inputs, step, HALF), rights, step, b, True)
+    left, right = warpgroup_mma_wait(0, deps=[a, b])
+    release(emptied, first + steps - 1)
     return left.to(gl.float32), right.to(gl.float32)
 
 
 @jit
 def _accumulate_runs(
-    ring: gl.tuple, first: gl.tensor, steps: int, scales: gl.tensor, HALF: gl.constexpr, MODE: gl.constexpr
+    ring: gl.tuple, first: gl.tensor, steps: int, scales: gl.tensor, HALF: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """Each 256-deep run has its own scale, so it joins the total in float32."""
     inputs, lefts, rights, filled, emptied = ring
@@ -168,22 +154,20 @@ def _consume(
     ADDS: gl.constexpr,
     RUNS: gl.constexpr,
     HALF: gl.constexpr,
-    BAND: gl.constexpr,
-    MODE: gl.constexpr,
 ) -> None:
     x_scales, w_scales = scales
     tokens, pairs, depth, pair_stride, left_start, right_start = shape
     step = 0
     for tile in range(gl.program_id(0), gl.cdiv(tokens, 128) * pairs, gl.num_programs(0)):
-        token, pair = _locate(tile, tokens, pairs, BAND)
+        token, pair = _locate(tile, tokens, pairs)
         token += HALF * 64
         column = gl.multiple_of(pair * pair_stride, 128)
         if RUNS:
             run_scales = x_scales + _rows(token, tokens, TILE) * (depth // 256)
-            left, right = _accumulate_runs(ring, step, depth // 128, run_scales, HALF, MODE)
+            left, right = _accumulate_runs(ring, step, depth // 128, run_scales, HALF)
         else:
             token_scale = gl.load(x_scales + _rows(token, tokens, TILE))[:, None]
-            left, right = _accumulate(ring, step, depth // 128, HALF, MODE)
+            left, right = _accumulate(ring, step, depth // 128, HALF)
             left, right = left * token_scale, right * token_scale
         step += depth // 128
         if ADDS:
@@ -219,8 +203,6 @@ def _matmul(
     TAIL: gl.constexpr,
     ADDS: gl.constexpr,
     RUNS: gl.constexpr,
-    BAND: gl.constexpr,
-    MODE: gl.constexpr,
 ) -> None:
     ring = (
         gl.allocate_shared_memory(gl.int8, [STAGES, 128, 128], x.layout),
@@ -234,9 +216,9 @@ def _matmul(
     shape = (tokens, width // 256, depth, pair_stride, left_start, right_start)
     gl.warp_specialize(
         [
-            (_consume, (ring, staging, scales, out, shape, extras, TAIL, ADDS, RUNS, gl.constexpr(0), BAND, MODE)),
-            (_consume, (ring, staging, scales, out, shape, extras, TAIL, ADDS, RUNS, gl.constexpr(1), BAND, MODE)),
-            (_produce, (ring, x, w, out, shape, ADDS, BAND)),
+            (_consume, (ring, staging, scales, out, shape, extras, TAIL, ADDS, RUNS, gl.constexpr(0))),
+            (_consume, (ring, staging, scales, out, shape, extras, TAIL, ADDS, RUNS, gl.constexpr(1))),
+            (_produce, (ring, x, w, out, shape, ADDS)),
         ],
         [4, 1],
         [240, 24],
@@ -354,8 +336,6 @@ def _launch(
         tail,
         tail is _gate_tail,
         x.scales.shape[1] > 1,
-        TUNE["band"],
-        TUNE["mode"],
         num_warps=4,
         maxnreg=168,
     )
@@ -367,11 +347,9 @@ def project_heads_(out: Tensor, x: Quantized, w: Quantized, rotary: Rotary) -> N
     _launch(out, x, w, _heads_tail, (rotary.weights, cos_sin, rotary.eps))
 
 
-def project_swiglu(x: Quantized, w: Quantized, gate_first: bool, dtype: torch.dtype) -> Tensor:
-    width = len(w.values) // 2
-    out = torch.empty(len(x.values), width, dtype=dtype, device=x.values.device)
-    _launch(out, x, w, _swiglu_tail, (), (128, 0, width) if gate_first else (128, width, 0))
-    return out
+def project_swiglu_(out: Tensor, x: Quantized, w: Quantized, gate_first: bool) -> None:
+    half = len(w.values) // 2
+    _launch(out, x, w, _swiglu_tail, (), (128, 0, half) if gate_first else (128, half, 0))
 
 
 def project_residual_(stream: Tensor, x: Quantized, w: Quantized, gate: Gate) -> None:
@@ -394,8 +372,8 @@ def project_heads_torch_(out: Tensor, x: Quantized, w: Quantized, rotary: Rotary
     out.copy_(qkv.flatten(1))
 
 
-def project_swiglu_torch(x: Quantized, w: Quantized, gate_first: bool, dtype: torch.dtype) -> Tensor:
-    return swiglu_torch(_project_torch(x, w), gate_first).to(dtype)
+def project_swiglu_torch_(out: Tensor, x: Quantized, w: Quantized, gate_first: bool) -> None:
+    out.copy_(swiglu_torch(_project_torch(x, w), gate_first))
 
 
 def project_residual_torch_(stream: Tensor, x: Quantized, w: Quantized, gate: Gate) -> None:

@@ -84,6 +84,10 @@ class Rotary:
         return replace(self, matrices=self.matrices[span])
 
 
+def rotation_matrices(cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.stack([cos, -sin, sin, cos], dim=2).unflatten(2, (2, 2))
+
+
 @dataclass(frozen=True)
 class Quantized:
     """Rotated INT8 rows, with one float32 scale for each row or for each rotation in a row."""

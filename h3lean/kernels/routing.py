@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..geometry import TILE, ceil_div, spans
 from .language import jit, tl, triton
-from .scores import KEY_BLOCK, Rounded
+from .scores import KEY_BLOCK, SAMPLES, Rounded
 
 # A tile always attends its own two blocks and one on either side.
 NEIGHBOURS = 4
@@ -41,7 +41,8 @@ class Routes(NamedTuple):
 
 
 @jit
-def _score(q_means: tl.tensor, k_means: tl.tensor, forced: tl.tensor, scores: tl.tensor, tokens: int) -> None:
+def _score(q_means: tl.tensor, k_means: tl.tensor, forced: tl.tensor, scores: tl.tensor, tokens: int, EITHER: tl.constexpr) -> None:
+    """By the tile's mean query, as SLA LoRAs expect, or by whichever of its halves wants the block more."""
     head, tiles = tl.program_id(2), tl.cdiv(tokens, 128)
     candidates = 2 * tiles - 2
     rows = tl.minimum(tl.program_id(0) * 64 + tl.arange(0, 64), tiles - 1)[:, None]
@@ -49,7 +50,8 @@ def _score(q_means: tl.tensor, k_means: tl.tensor, forced: tl.tensor, scores: tl
     channels = tl.arange(0, 128)
     queries = q_means + (head * tiles + rows) * 256 + channels[None, :]
     keys = tl.load(k_means + (head * 2 * tiles + blocks) * 128 + channels[:, None])
-    score = tl.dot(tl.load(queries), keys, tl.dot(tl.load(queries + 128), keys))
+    first, second = tl.dot(tl.load(queries), keys), tl.dot(tl.load(queries + 128), keys)
+    score = tl.maximum(first, second) if EITHER else first + second
     near = (blocks >= 2 * rows - 1) & (blocks <= 2 * rows + 2)
     score = tl.where(near | (tl.load(forced + blocks) != 0), float("inf"), score)
     tl.store(scores + (head * tiles + rows).to(tl.int64) * candidates + blocks, score)
@@ -138,7 +140,7 @@ def route(q: Rounded, k: Rounded, v: Tensor, pattern: Pattern) -> Routes:
         v.new_zeros(heads, blocks, TILE, dtype=torch.float32),
     )
     scores = v.new_empty(heads, tiles, candidates, dtype=torch.float32)
-    _score[ceil_div(tiles, 64), ceil_div(candidates, 64), heads](q.means, k.means, pattern.forced, scores, tokens)
+    _score[ceil_div(tiles, 64), ceil_div(candidates, 64), heads](q.means, k.means, pattern.forced, scores, tokens, pattern.pooled)
     width = max(512, triton.next_power_of_2(candidates))
     _select[tiles, heads](
         scores, k.scales, routes.blocks, routes.block_scales, tokens, pattern.kept, width, num_warps=max(1, width // 2048)
@@ -153,7 +155,8 @@ def route(q: Rounded, k: Rounded, v: Tensor, pattern: Pattern) -> Routes:
 def choose_torch(q: Tensor, k: Tensor, pattern: Pattern) -> Tensor:
     """`[heads, tiles, blocks]`: whether a tile attends a block exactly. Q and K are `[tokens, heads, 128]`."""
     candidates = len(pattern.forced)
-    scores = _means(q, TILE) @ _means(k[: candidates * KEY_BLOCK], KEY_BLOCK).transpose(1, 2)
+    halves = _pooled_logits(q, k, pattern).unflatten(1, (-1, 2))
+    scores = halves.amax(2) if pattern.pooled else halves.sum(2)
     distance = torch.arange(candidates, device=q.device) - 2 * torch.arange(scores.shape[1], device=q.device)[:, None]
     scores = scores.masked_fill(((distance >= -1) & (distance <= 2)) | pattern.forced.bool(), float("inf"))
     chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(2, scores.topk(pattern.kept).indices, True)
@@ -164,10 +167,9 @@ def choose_torch(q: Tensor, k: Tensor, pattern: Pattern) -> Tensor:
 def sparse_attention_torch(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, chosen: Tensor | None = None) -> Tensor:
     """The twin of routing and the attention loop together, in float32."""
     chosen = choose_torch(q, k, pattern) if chosen is None else chosen
-    scale, whole = q.shape[2] ** -0.5, len(pattern.forced) * KEY_BLOCK
-    keys = k.float().permute(1, 2, 0)
-    values = torch.cat([v.float().transpose(0, 1), _means(v[:whole], KEY_BLOCK)], dim=1)
-    pooled = _means(q, KEY_BLOCK) @ _means(k[:whole], KEY_BLOCK).transpose(1, 2) * scale + math.log(KEY_BLOCK)
+    scale, keys = q.shape[2] ** -0.5, _centred(k).permute(1, 2, 0)
+    values = torch.cat([v.float().transpose(0, 1), _means(v, len(pattern.forced))], dim=1)
+    pooled = _pooled_logits(q, k, pattern) * scale + math.log(KEY_BLOCK)
     out = v.new_empty(v.shape)
     for tile, span in enumerate(spans(len(q), TILE)):
         exact = chosen[:, tile, None]
@@ -179,5 +181,16 @@ def sparse_attention_torch(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, ch
     return out.flatten(1)
 
 
-def _means(x: Tensor, size: int) -> Tensor:
-    return torch.nn.functional.avg_pool2d(x.float().transpose(0, 1), (size, 1), ceil_mode=True)
+def _centred(k: Tensor) -> Tensor:
+    """Rows share their block's pooled logits, so K's mean would not cancel in the softmax."""
+    return k.float() - k[torch.arange(SAMPLES, device=k.device) * len(k) // SAMPLES].float().mean(0)
+
+
+def _pooled_logits(q: Tensor, k: Tensor, pattern: Pattern) -> Tensor:
+    return _means(q, len(pattern.forced) + 2) @ _means(_centred(k), len(pattern.forced)).transpose(1, 2)
+
+
+def _means(x: Tensor, blocks: int) -> Tensor:
+    """`[heads, blocks, 128]`. The last row stands in for those past the end."""
+    rows = torch.arange(blocks * KEY_BLOCK, device=x.device).clamp(max=len(x) - 1)
+    return x[rows].float().unflatten(0, (blocks, KEY_BLOCK)).mean(1).transpose(0, 1)

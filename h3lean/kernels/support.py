@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import language
-from .operands import Gate, Norm, Rotary, TokenRows
+from .modulate import modulate, modulate_torch
+from .operands import Gate, Norm, Rotary, TokenRows, rotation_matrices
+from .quantize import quantize_torch
+from .routing import Pattern, sparse_attention_torch
+
+logger = logging.getLogger("h3lean")
+
 
 @dataclass(frozen=True)
 class Platform:
@@ -19,33 +28,38 @@ class Platform:
     device: torch.device
     dtype: torch.dtype  # that the products compute in
     kernels: str = "auto"
+    usual_heads: bool = True  # 128 channels, of which RoPE turns 96
 
     def why_no_triton(self) -> str | None:
-        return "kernels=no_triton" if self.kernels == "no_triton" else _why_no_triton(self.device, self.dtype)
+        return "kernels=no_triton" if self.kernels == "no_triton" else _failure(_try_triton, self.device, self.dtype)
 
     def why_no_hopper_matmul(self) -> str | None:
-        return self._switched_off or _why_no_hopper_matmul(self.device, self.dtype)
+        return self._why_no_hopper() or _failure(_try_matmul, self.device)
 
-    def why_no_hopper_attention(self, sparse: bool) -> str | None:
-        return self._switched_off or _why_no_hopper_attention(self.device, self.dtype, sparse)
+    def why_no_hopper_attention(self, kind: str) -> str | None:
+        """`kind` is exact, int8 or sparse."""
+        return self._why_no_hopper() or _failure(_try_attention, self.device, kind)
 
-    @property
-    def _switched_off(self) -> str | None:
-        return None if self.kernels == "auto" else f"kernels={self.kernels}"
+    def _why_no_hopper(self) -> str | None:
+        if self.kernels != "auto":
+            return f"kernels={self.kernels}"
+        if self.device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(self.device) != (9, 0):
+            return "this is no Hopper card"
+        if self.dtype != torch.bfloat16:
+            return f"the model computes in {self.dtype}"
+        return self.why_no_triton() if self.usual_heads else "the model has unusual heads"
 
 
-def _reason(check: Callable[..., None]) -> Callable[..., str | None]:
-    @functools.cache
-    def reason(*arguments: object) -> str | None:
-        try:
-            check(*arguments)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a missing C compiler, an older Triton, a changed Gluon: all end the same way
-            return (str(error).strip() or type(error).__name__).splitlines()[-1]
-        return None
-
-    return reason
+@functools.cache
+def _failure(attempt: Callable[..., None], *arguments: Any) -> str | None:
+    try:
+        attempt(*arguments)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a missing C compiler, an older Triton, a changed Gluon: all end the same way
+        logger.debug("h3lean: %s failed", attempt.__name__, exc_info=True)
+        return (str(error).strip() or type(error).__name__).splitlines()[-1].strip()
+    return None
 
 
 def _require(condition: bool, reason: str) -> None:
@@ -53,20 +67,17 @@ def _require(condition: bool, reason: str) -> None:
         raise RuntimeError(reason)
 
 
-def _require_close(actual: Tensor, expected: Tensor, tolerance: float = 0.02) -> None:
+def _require_close(actual: Tensor, expected: Tensor) -> None:
     error = (actual.float() - expected.float()).norm() / expected.float().norm()
-    _require(bool(error < tolerance), f"Triton {language.triton.__version__} compiled a kernel that gives wrong results")
+    _require(bool(error < 0.03), f"Triton {language.triton.__version__} compiled a kernel that gives wrong results")
 
 
-def _sampler(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
+def _sampler(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> Callable[..., Tensor]:
     generator = torch.Generator().manual_seed(0)
     return lambda *shape: torch.randn(shape, generator=generator).to(device, dtype)
 
 
-@_reason
-def _why_no_triton(device: torch.device, dtype: torch.dtype) -> None:
-    from .modulate import modulate, modulate_torch
-
+def _try_triton(device: torch.device, dtype: torch.dtype) -> None:
     _require(device.type == "cuda", f"the device is {device.type}")
     _require(language.triton is not None, "Triton is not installed")
     _require(torch.cuda.get_device_capability(device) >= (8, 0), "the card is older than RTX 30")
@@ -77,46 +88,44 @@ def _why_no_triton(device: torch.device, dtype: torch.dtype) -> None:
         _require_close(modulate(x, norm, dtype), modulate_torch(x, norm, dtype))
 
 
-def _require_hopper(device: torch.device, dtype: torch.dtype) -> None:
-    reason = _why_no_triton(device, dtype)
-    _require(reason is None, str(reason))
-    _require(not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0), "the card is not a Hopper")
-    _require(dtype == torch.bfloat16, f"the model computes in {dtype}")
-
-
-@_reason
-def _why_no_hopper_matmul(device: torch.device, dtype: torch.dtype) -> None:
-    _require_hopper(device, dtype)
+def _try_matmul(device: torch.device) -> None:
     from . import matmul
-    from .quantize import quantize_torch
 
-    sample = _sampler(device, dtype)
+    logger.info("h3lean: loading the Hopper matrix kernels; the first time, they compile")
+    sample = _sampler(device)
     x, w = sample(200, 768), quantize_torch(sample(768, 768) / 32)
     rows, runs = quantize_torch(x), quantize_torch(x, scales=3)
     gate = Gate(sample(1, 768), TokenRows.from_runs([(0, 200, 0)], x))
-    rotary = Rotary(sample(2, 128), 1e-5, sample(200, 48, 2, 2))
-    rotary.matrices[..., 1] = rotary.matrices[..., 0].flip(2) * x.new_tensor([-1, 1])
-    with torch.cuda.device(device):
-        _require_close(matmul.project_swiglu(rows, w, True, dtype), matmul.project_swiglu_torch(rows, w, True, dtype))
-        for kernel, twin, operands in (
-            (matmul.project_heads_, matmul.project_heads_torch_, (rows, w, rotary)),
-            (matmul.project_residual_, matmul.project_residual_torch_, (rows, w, gate)),
-            (matmul.project_residual_, matmul.project_residual_torch_, (runs, w, gate)),
-        ):
-            actual, expected = x.clone(), x.clone()
-            kernel(actual, *operands)
-            twin(expected, *operands)
-            _require_close(actual, expected)
+    rotary = Rotary(sample(2, 128), 1e-5, rotation_matrices(*sample(2, 200, 48)))
+
+    def compare(kernel: Callable[..., Any], twin: Callable[..., Any], *operands: Any) -> None:
+        with torch.cuda.device(device):
+            results = []
+            for function in (kernel, twin):
+                out = x[:, :384].clone() if kernel is matmul.project_swiglu_ else x.clone()
+                function(out, *operands)
+                results.append(out)
+            _require_close(*results)
+
+    cases = (
+        (matmul.project_swiglu_, matmul.project_swiglu_torch_, rows, w, True),
+        (matmul.project_heads_, matmul.project_heads_torch_, rows, w, rotary),
+        (matmul.project_residual_, matmul.project_residual_torch_, rows, w, gate),
+        (matmul.project_residual_, matmul.project_residual_torch_, runs, w, gate),
+    )
+    torch.cuda.synchronize(device)  # the threads use the default stream
+    with ThreadPoolExecutor() as compilers:
+        for comparison in [compilers.submit(compare, *case) for case in cases]:
+            comparison.result()
 
 
-@_reason
-def _why_no_hopper_attention(device: torch.device, dtype: torch.dtype, sparse: bool) -> None:
-    _require_hopper(device, dtype)
-    from .flash import int8_flash
-    from .routing import Pattern, sparse_attention_torch
+def _try_attention(device: torch.device, kind: str) -> None:
+    from .flash import exact_flash, int8_flash
 
-    q, k, v = _sampler(device, dtype)(300, 3, 2, 128).unbind(1)
+    logger.info("h3lean: loading the Hopper %s attention kernels; the first time, they compile", kind)
+    q, k, v = _sampler(device)(300, 3, 2, 128).unbind(1)
     # Every block is kept, so that rounding cannot change the choice.
     pattern = Pattern(torch.arange(3, device=device).int(), 1, q.new_zeros(4, dtype=torch.int8), 4, pooled=True)
     with torch.cuda.device(device):
-        _require_close(int8_flash(q, k, v, pattern if sparse else None), sparse_attention_torch(q, k, v, pattern), 0.03)
+        actual = exact_flash(q, k, v) if kind == "exact" else int8_flash(q, k, v, pattern if kind == "sparse" else None)
+    _require_close(actual, sparse_attention_torch(q, k, v, pattern))

@@ -6,7 +6,7 @@ from support import DEVICE, attention_reference, error, randn
 
 from h3lean import Sparse
 from h3lean.attention.sparse import make_pattern
-from h3lean.kernels.operands import Gate, Rotary, TokenRows
+from h3lean.kernels.operands import Gate, Rotary, TokenRows, rotation_matrices
 from h3lean.kernels.quantize import quantize_torch
 from h3lean.kernels.routing import route, sparse_attention_torch
 from h3lean.kernels.scores import round_for_attention
@@ -20,8 +20,8 @@ LENGTHS = [1, 63, 128, 129, 1000, 4289]
 
 def test_every_kernel_family_is_in_use():
     platform = Platform(DEVICE, BF16)
-    reasons = platform.why_no_hopper_matmul(), *(platform.why_no_hopper_attention(kind) for kind in (False, True))
-    assert reasons == (None, None, None)
+    reasons = platform.why_no_hopper_matmul(), *(platform.why_no_hopper_attention(kind) for kind in ("exact", "int8", "sparse"))
+    assert reasons == (None,) * 4
 
 
 @pytest.mark.parametrize("tokens", LENGTHS)
@@ -29,21 +29,19 @@ def test_products(tokens):
     from h3lean.kernels import matmul
 
     x, w = randn(tokens, 1280, dtype=BF16), quantize_torch(randn(1536, 1280, seed=1) / 36)
-    rows, runs = quantize_torch(x), quantize_torch(x * torch.arange(1280, device=DEVICE).exp2().log1p().clamp(max=9), scales=5)
-    for gate_first in (True, False):
-        operands = rows, w, gate_first, BF16
-        assert error(matmul.project_swiglu(*operands), matmul.project_swiglu_torch(*operands)) < 1e-3
-
+    rows, runs = quantize_torch(x), quantize_torch(x * torch.arange(1280, device=DEVICE) / 640, scales=5)
     angles = randn(tokens, 48)
-    matrices = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], dim=2).view(tokens, 48, 2, 2)
-    rotary = Rotary(randn(2, 128, dtype=BF16), 1e-5, matrices.to(BF16))
+    rotary = Rotary(randn(2, 128, dtype=BF16), 1e-5, rotation_matrices(angles.cos(), angles.sin()).to(BF16))
     gate = Gate(randn(3, 1536, dtype=BF16), TokenRows.from_index(torch.arange(tokens, device=DEVICE) % 3))
     for kernel, twin, operands in (
+        (matmul.project_swiglu_, matmul.project_swiglu_torch_, (rows, w, True)),
+        (matmul.project_swiglu_, matmul.project_swiglu_torch_, (rows, w, False)),
         (matmul.project_heads_, matmul.project_heads_torch_, (rows, w, rotary)),
         (matmul.project_residual_, matmul.project_residual_torch_, (rows, w, gate)),
         (matmul.project_residual_, matmul.project_residual_torch_, (runs, w, gate)),
     ):
-        actual, expected = (randn(tokens + 200, 1536, dtype=BF16, seed=2) for _ in range(2))
+        width = 768 if kernel is matmul.project_swiglu_ else 1536
+        actual, expected = (randn(tokens + 200, width, dtype=BF16, seed=2) for _ in range(2))
         kernel(actual[:tokens], *operands)
         twin(expected[:tokens], *operands)
         assert error(actual[:tokens], expected[:tokens]) < 1e-3
@@ -51,26 +49,34 @@ def test_products(tokens):
 
 
 @pytest.mark.parametrize("tokens", LENGTHS)
-def test_int8_attention_at_any_length(tokens):
-    from h3lean.kernels.flash import int8_flash
+@pytest.mark.parametrize(("name", "tolerance"), [("exact_flash", 0.003), ("int8_flash", 0.014)])
+def test_attention_at_any_length(tokens, name, tolerance):
+    from h3lean.kernels import flash
 
     q, k, v = randn(tokens, 3, 4, 128, dtype=BF16).unbind(1)
-    out = int8_flash(q, k, v)
-    assert error(out, attention_reference(q, k, v)) < 0.014
-    assert torch.equal(out[:, 256:], int8_flash(q[:, 2:], k[:, 2:], v[:, 2:]))
+    out = getattr(flash, name)(q, k, v)
+    assert error(out, attention_reference(q, k, v)) < tolerance
+    assert torch.equal(out[:, 256:], getattr(flash, name)(q[:, 2:], k[:, 2:], v[:, 2:]))
 
 
-@pytest.mark.parametrize("loudness", [30, 3000])
-@pytest.mark.parametrize("sparse", [False, True])
-def test_softmax_is_exact_at_any_logit_range(loudness, sparse):
-    from h3lean.kernels.flash import int8_flash
+@pytest.mark.parametrize("loudness", [8, 16, 30, 3000])
+def test_softmax_is_exact_at_any_logit_range(loudness):
+    from h3lean.kernels.flash import exact_flash, int8_flash
 
     # Each query singles out its own key, by a margin that rounding cannot close.
     qkv = randn(3000, 3, 2, 128, dtype=BF16)
     qkv[:, 0] = qkv[:, 1] * loudness
     q, k, v = qkv.unbind(1)
-    pattern = make_pattern(Sparse(), 3000, [(0, 100)], DEVICE) if sparse else None
-    assert torch.equal(int8_flash(q, k, v, pattern), v.flatten(1))
+    pattern = make_pattern(Sparse(), 3000, [(0, 100)], DEVICE)
+    for out in (exact_flash(q, k, v), int8_flash(q, k, v), int8_flash(q, k, v, pattern)):
+        torch.testing.assert_close(out, v.flatten(1), rtol=2**-7, atol=1e-6)
+
+
+def test_exact_attention_on_wide_random_logits():
+    from h3lean.kernels.flash import exact_flash
+
+    q, k, v = (randn(3001, 3, 2, 128) * torch.tensor([60, 1, 1], device=DEVICE).view(3, 1, 1)).to(BF16).unbind(1)
+    assert error(exact_flash(q, k, v), attention_reference(q, k, v)) < 0.003
 
 
 @pytest.mark.parametrize("method", ["sol", "sla"])

@@ -119,13 +119,14 @@ class LeanModel:
 
     def _job(self, patcher: Any, layout: Any, shapes: Any, options: dict[str, Any]) -> tuple[Job, AttentionChoice]:
         settings, blocks, device = self.engine.settings, patcher.model.diffusion_model.blocks, patcher.load_device
-        kernels = Kernels(settings, device, _stream_dtype(patcher))
+        attn, mlp, frequencies = blocks[0].attn, blocks[0].mlp, len(patcher.model.diffusion_model.rope.inv_freq)
+        widths = Widths(mlp.fc1.in_features, attn.heads, attn.head_dim, mlp.fc2.in_features, 6 * frequencies)
+        kernels = Kernels(settings, device, _stream_dtype(patcher), widths)
         if settings.precision == "fp16" and kernels.stream_dtype != torch.float32:
             raise UnsupportedError("precision=fp16 needs a float32 residual, but a later node changes the compute dtype.")
         protected = [(start, stop) for start, stop, kind in layout.segments if kind not in PICTURES]
         choice = AttentionChoice(settings, kernels.platform, layout.seq_len, protected)
-        attn, mlp, dtype = blocks[0].attn, blocks[0].mlp, kernels.platform.dtype
-        widths = Widths(mlp.fc1.in_features, attn.heads, attn.head_dim, mlp.fc2.in_features)
+        dtype = kernels.platform.dtype
         job = Job(
             layout.seq_len,
             widths,

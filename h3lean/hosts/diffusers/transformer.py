@@ -22,7 +22,7 @@ from ...block.schedule import Modulation, Schedule
 from ...block.weights import norm_weight
 from ...errors import UnsupportedError
 from ...geometry import Widths
-from ...kernels.operands import Rotary, TokenRows
+from ...kernels.operands import Rotary, TokenRows, rotation_matrices
 from ...settings import Settings
 from ..modules import has_hooks, is_patched
 from .layers import attention_layers, mlp_layers, users_attention
@@ -122,7 +122,7 @@ def _forward(
     with torch.no_grad():
         with edge_precision():
             text = model.token_refiner(_call(model.context_embedder, encoder_hidden_states))
-        kernels = Kernels(lean.engine.settings, text.device, text.dtype)
+        kernels = Kernels(lean.engine.settings, text.device, text.dtype, _widths(model.config))
         choice = lean.choose_attention(kernels, tokens, video_indices, timestep[timestep_indices[video_indices[-1:]]])
         outputs = lean.engine.run(lean.job(model, kernels, choice, len(text), tokens), _host(model, text.device), forward)
     require_finite(dict(zip(streams, outputs, strict=True)), f"at timestep {float(timestep.min()):.4g}")
@@ -141,6 +141,11 @@ class InFloat32(torch.overrides.TorchFunctionMode):
 def _call(module: Any, x: Tensor) -> Tensor:
     """The checkpoint mixes precisions, so each input takes its layer's."""
     return module(x.to(h3.get_parameter_dtype(module)))
+
+
+def _widths(config: Any) -> Widths:
+    heads = config.num_attention_heads, config.attention_head_dim
+    return Widths(config.hidden_size, *heads, config.ffn_dim, 6 * config.rope_freq_dim)
 
 
 def _host(model: Any, device: torch.device) -> TorchHost:
@@ -187,8 +192,7 @@ class LeanTransformer:
         return choice
 
     def job(self, model: Any, kernels: Kernels, choice: AttentionChoice, batch: int, tokens: int) -> Job:
-        config, blocks = model.config, model.transformer_blocks
-        widths = Widths(config.hidden_size, config.num_attention_heads, config.attention_head_dim, config.ffn_dim)
+        widths, blocks = _widths(model.config), model.transformer_blocks
         guests = (batch - 1) * widths.hidden  # the rest of the batch
         if any(_has_foreign_attention(block.attn) for block in blocks):
             guests += 2 * widths.hidden + 6 * widths.inner
@@ -240,6 +244,5 @@ class LeanTransformer:
         """Converted once a forward, since every block gets the same tensors."""
         if self.shared is None or self.shared[0] is not indices or self.shared[1] is not rotary_emb[0]:
             cos, sin = (table[:, : table.shape[1] // 2] for table in rotary_emb)
-            matrices = torch.stack([cos, -sin, sin, cos], dim=2).unflatten(2, (2, 2))
-            self.shared = indices, rotary_emb[0], TokenRows.from_index(indices), matrices
+            self.shared = indices, rotary_emb[0], TokenRows.from_index(indices), rotation_matrices(cos, sin)
         return self.shared[2:]
