@@ -123,7 +123,8 @@ def _attention_bytes(work: Workload, plan: Plan) -> int:
         group_weights = 0
     # A single group's plain output needs no second copy.
     grouped = (0 if one_group and not plan.compact else stored) + held + qkv + max(attending, transient + group_weights)
-    return max(grouped, stored + rows * output_row)
+    halved_weights = widths.inner * widths.hidden if plan.compact and route is not Route.FUSED else 0
+    return max(grouped, stored + rows * output_row + halved_weights)
 
 
 def _mlp_bytes(work: Workload, plan: Plan) -> int:

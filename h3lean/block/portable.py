@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import comfy_kitchen
 import torch
 from comfy_kitchen.tensor import TensorWiseINT8Layout
@@ -10,7 +12,7 @@ from torch import Tensor
 from ..geometry import ROTATION
 from ..kernels import modulate, residual, swiglu
 from ..kernels.operands import Gate, Norm, Quantized, Rotary
-from .weights import Linear, Projection, is_int8
+from .weights import Linear, Projection, is_convrot, is_int8
 
 
 # The results of out_proj and fc2 pass float16's range. Protected, their inputs
@@ -44,11 +46,19 @@ class PortableOps:
         out.scales.copy_(params.scale.view(out.scales.shape))
 
     def add_projection_(self, stream: Tensor, x: Tensor | Quantized, linear: Projection, gate: Gate) -> None:
-        if isinstance(x, Quantized):
-            x = _expand(x, self.dtype)
-        if self.protected:
-            x, gate = x.div_(OUT_PROJ_HEADROOM), gate.times(OUT_PROJ_HEADROOM)
-        self.add_gated_(stream, linear(x), gate)
+        if not isinstance(x, Quantized):
+            update = self._project(x, linear)
+        elif isinstance(linear, Linear) and is_convrot(linear.weight):
+            # Kitchen rounds the compact form a second time, with one scale a row. Given each half
+            # of the heads alone, it picks finer scales, which wins back what the first rounding cost.
+            parts = (self._project(_expand(x.columns(span), self.dtype), half) for span, half in linear.input_halves)
+            update = functools.reduce(Tensor.add_, parts)
+        else:
+            update = self._project(_expand(x, self.dtype), linear)
+        self.add_gated_(stream, update, gate.times(OUT_PROJ_HEADROOM) if self.protected else gate)
+
+    def _project(self, x: Tensor, linear: Projection) -> Tensor:
+        return linear(x.div_(OUT_PROJ_HEADROOM) if self.protected else x)
 
     def add_mlp_(
         self, stream: Tensor, x: Tensor, expand: Projection, contract: Projection, gate_first: bool, gate: Gate
@@ -71,6 +81,6 @@ class PortableOps:
 
 
 def _expand(x: Quantized, dtype: torch.dtype) -> Tensor:
-    values = x.values.view(-1, ROTATION)
-    params = TensorWiseINT8Layout.Params(x.scales.view(-1, 1), dtype, tuple(values.shape), convrot=True)
+    values = x.values.reshape(-1, ROTATION)
+    params = TensorWiseINT8Layout.Params(x.scales.reshape(-1, 1), dtype, tuple(values.shape), convrot=True)
     return TensorWiseINT8Layout.dequantize(values, params).view(x.values.shape)

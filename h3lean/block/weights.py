@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from comfy_kitchen import tensor as kitchen
 from torch import Tensor
 from torch.nn import functional
 
-from ..geometry import ROTATION
+from ..geometry import ROTATION, ceil_div, spans
 from ..plan import Route
 
 Projection = Callable[[Tensor], Tensor]
@@ -40,6 +41,17 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         return functional.linear(self.quantize_input(x) if self.quantize_input else x, self.weight)
+
+    @functools.cached_property
+    def input_halves(self) -> list[tuple[slice, Linear]]:
+        """A ConvRot layer as a sum of two, each on its own span of the inputs."""
+        data, _ = self.weight.layout_cls.get_plain_tensors(self.weight)
+        halves = []
+        for span in spans(data.shape[1], ceil_div(data.shape[1], 2 * ROTATION) * ROTATION):
+            half = data[:, span].contiguous()
+            params = self.weight.layout_cls.Params(self.weight.params.scale, self.weight.dtype, half.shape, convrot=True)
+            halves.append((span, Linear(kitchen.QuantizedTensor(half, self.weight._layout_cls, params))))
+        return halves
 
 
 @dataclass(frozen=True)
@@ -107,22 +119,22 @@ def select_heads(qkv: Sequence[Projection], columns: slice, inner: int) -> Proje
     if len(qkv) == 1 and columns.stop - columns.start == inner:
         return qkv[0]
     starts = range(0, 3 * inner, inner) if len(qkv) == 1 else [0]
-    spans = [slice(start + columns.start, start + columns.stop) for start in starts]
+    rows = [slice(start + columns.start, start + columns.stop) for start in starts]
     linears = [each for each in qkv if isinstance(each, Linear) and is_sliceable(each.weight)]
     if len(linears) == len(qkv) and len({type(each.weight) for each in linears}) == 1:
-        return dataclasses.replace(linears[0], weight=stack_rows([each.weight for each in linears], spans))
+        return dataclasses.replace(linears[0], weight=stack_rows([each.weight for each in linears], rows))
 
     def project_all_then_select(x: Tensor) -> Tensor:
-        return torch.cat([result[:, span] for result in (each(x) for each in qkv) for span in spans], dim=1)
+        return torch.cat([result[:, span] for result in (each(x) for each in qkv) for span in rows], dim=1)
 
     return project_all_then_select
 
 
-def stack_rows(weights: list[Any], spans: list[slice]) -> Any:
+def stack_rows(weights: list[Any], rows: list[slice]) -> Any:
     def stack(tensors: list[Tensor]) -> Tensor:
         # As bytes, because `cat` lacks some 8-bit float types.
-        rows = [tensor.reshape(len(tensor), -1).view(torch.uint8)[span] for tensor in tensors for span in spans]
-        return torch.cat(rows).view(tensors[0].dtype).view(-1, *tensors[0].shape[1:])
+        parts = [tensor.reshape(len(tensor), -1).view(torch.uint8)[span] for tensor in tensors for span in rows]
+        return torch.cat(parts).view(tensors[0].dtype).view(-1, *tensors[0].shape[1:])
 
     first = weights[0]
     if not is_quantized(first):
