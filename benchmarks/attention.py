@@ -21,7 +21,8 @@ from h3lean.attention.exact import exact_attention
 from h3lean.attention.int8 import int8_attention
 from h3lean.attention.interface import Attention
 from h3lean.attention.sparse import sparse_attention
-from h3lean.cli.measure import print_table, relative_error
+from h3lean.cli.measure import print_table
+from h3lean.compare import relative_error
 from h3lean.geometry import Clip
 from h3lean.kernels.support import Platform
 from h3lean.synthetic import LOUD_CHANNELS, LOUD_GAINS, TEXT_TOKENS
@@ -36,7 +37,9 @@ def inputs(clip: Clip, kind: str) -> Tensor:
     if kind == "smooth":  # neighbours in space and time are alike, which is what sparse methods live on
         frames, height, width = clip.video_shape[2:]
         coarse = torch.randn(1, 2 * HEADS * 128, frames // 4, height // 12, width // 12, device="cuda")
-        shared, values = torch.nn.functional.interpolate(coarse, (frames, height // 2, width // 2), mode="trilinear").chunk(2, 1)
+        shared, values = torch.nn.functional.interpolate(
+            coarse, (frames, height // 2, width // 2), mode="trilinear"
+        ).chunk(2, 1)
         video = qkv[-clip.video_tokens :].mul_(0.8)
         for part, field in enumerate((shared, shared, values)):
             video[:, part] += 1.3 * field[0].flatten(1).T.unflatten(1, (HEADS, 128))
@@ -71,9 +74,14 @@ def errors(found: dict[str, Attention], clip: Clip, kind: str) -> dict[str, list
     audio = torch.arange(TEXT_TOKENS, TEXT_TOKENS + clip.audio_tokens)
     rows = torch.cat([audio, torch.linspace(audio[-1] + 200, len(qkv) - 1, 1024).long()]).cuda()
     by_head = (each.double().unbind(1) for each in qkv.unbind(2))
-    exact = torch.cat([(q[rows] @ k.T * 128**-0.5).softmax(1) @ v for q, k, v in by_head], dim=1).tensor_split([len(audio)])
+    exact = torch.cat([(q[rows] @ k.T * 128**-0.5).softmax(1) @ v for q, k, v in by_head], dim=1).tensor_split(
+        [len(audio)]
+    )
     results = {name: each.run(*qkv.unbind(1))[rows].tensor_split([len(audio)]) for name, each in found.items()}
-    return {name: [round(relative_error(*pair), 5) for pair in zip(result, exact, strict=True)] for name, result in results.items()}
+    return {
+        name: [round(relative_error(*pair), 5) for pair in zip(result, exact, strict=True)]
+        for name, result in results.items()
+    }
 
 
 def main(output: Path) -> None:
@@ -90,7 +98,9 @@ def main(output: Path) -> None:
             rate = round(4 * HEADS * 128 * len(qkv) ** 2 / time / 1e9)
             own = {kind: each[name] for kind, each in by_kind.items()}
             rows[name] = {"kernel": attention.name, "ms": round(time, 2), "tops": rate, "audio_video_error": own}
-            table.append([name, f"{time:.2f}", str(rate), *(f"{audio:.2%}, {video:.2%}" for audio, video in own.values())])
+            table.append(
+                [name, f"{time:.2f}", str(rate), *(f"{audio:.2%}, {video:.2%}" for audio, video in own.values())]
+            )
         print_table(table)
         results[f"{len(qkv)} tokens"] = rows
     output.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")

@@ -52,6 +52,11 @@ def main(comfyui: Path, base: Path, output: Path) -> None:
     def hold(size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cuda")
 
+    def release() -> None:
+        held.pop()
+        torch.cuda.empty_cache()
+        time.sleep(3)  # the server polls for free memory
+
     def record(name: str, result: dict[str, Any]) -> None:
         result.pop("sample", None)
         plans = [line for line in server.log.read_text(encoding="utf-8").splitlines() if "h3lean: " in line]
@@ -69,11 +74,9 @@ def main(comfyui: Path, base: Path, output: Path) -> None:
         record("6 GiB, 1344x768x362", server.sample("full", LEAN, Clip(1344, 768, 362), 1))
         record("6 GiB, 1920x1088x362", server.sample("full", LEAN, Clip(1920, 1088, 362), 1))
         record("6 GiB, default clip, LoRA", server.sample("full", LORA + LEAN, DEFAULT, 2))
-        held.pop()
-        torch.cuda.empty_cache()
+        release()
         record("8 GiB, 1920x1088x362, 3 blocks", server.sample("few", LEAN, Clip(1920, 1088, 362), 1))
-        held.pop()
-        torch.cuda.empty_cache()
+        release()
         record("80 GB, default clip, LoRA", server.sample("full", LEAN + LORA, DEFAULT, 2))
         record("80 GB, default clip, stock", server.sample("full", [], DEFAULT, 2))
         record("80 GB, cancelled", cancel(server))

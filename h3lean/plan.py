@@ -168,7 +168,9 @@ def candidates(work: Workload, settings: Settings) -> list[Plan]:
 
     longest = (MAX_ELEMENTS - 1) // max(2 * widths.ffn, 3 * widths.inner) // TILE * TILE - TILE
     whole = ceil_div(work.tokens, TILE) * TILE
-    chunks = sorted({min(chunk, longest, whole) for chunk in ([settings.chunk_tokens] if settings.chunk_tokens else CHUNKS)})
+    chunks = sorted(
+        {min(chunk, longest, whole) for chunk in ([settings.chunk_tokens] if settings.chunk_tokens else CHUNKS)}
+    )
     may_keep = work.attention_route is not Route.OPAQUE and work.tokens * widths.hidden < MAX_ELEMENTS
     keep_input = (False, True) if may_keep and not settings.chunk_tokens else (False,)
     compact = (True,) if work.attention_route is Route.FUSED else (False, True) if work.can_compact else (False,)

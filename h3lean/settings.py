@@ -48,10 +48,14 @@ class Settings:
 
     def __post_init__(self) -> None:
         _check_choices(self)
-        _check(self, "budget_gib", _is_number(self.budget_gib) and self.budget_gib >= 0, "0 (automatic) or a size in GiB")
+        _check(
+            self, "budget_gib", _is_number(self.budget_gib) and self.budget_gib >= 0, "0 (automatic) or a size in GiB"
+        )
         for name, step in (("heads_per_group", 2), ("chunk_tokens", 128)):
             value = getattr(self, name)
-            _check(self, name, _is_count(value) and value % step == 0, f"0 (automatic) or a positive multiple of {step}")
+            _check(
+                self, name, _is_count(value) and value % step == 0, f"0 (automatic) or a positive multiple of {step}"
+            )
         _check(self, "sparse", self.sparse is None or isinstance(self.sparse, Sparse), "None or an h3lean.Sparse(...)")
 
 

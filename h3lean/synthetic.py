@@ -118,5 +118,7 @@ def lora(tensors: dict[str, Any], layers: tuple[str, ...], rank: int = 4) -> dic
         if name.startswith("blocks.") and layer.endswith(layers):
             down = torch.randn(rank, weight.shape[1], generator=generator) * weight.shape[1] ** -0.5
             up = torch.randn(len(weight), rank, generator=generator) * 0.3
-            result.update({f"diffusion_model.{layer}.lora_A.weight": down, f"diffusion_model.{layer}.lora_B.weight": up})
+            result.update(
+                {f"diffusion_model.{layer}.lora_A.weight": down, f"diffusion_model.{layer}.lora_B.weight": up}
+            )
     return result

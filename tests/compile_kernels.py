@@ -24,7 +24,11 @@ run = JITFunction.run
 
 def compile_only(self, *args, grid, warmup, **kwargs):
     kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
-    compiled[kernel.hash] = {"name": kernel.name, "shared": kernel.metadata.shared, "wgmma": "wgmma" in kernel.asm["ptx"]}
+    compiled[kernel.hash] = {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "wgmma": "wgmma" in kernel.asm["ptx"],
+    }
 
 
 def launch_all(tokens, heads):

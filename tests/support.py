@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from h3lean import synthetic
-from h3lean.cli.measure import relative_error
+from h3lean.compare import relative_error
 from h3lean.geometry import Clip
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

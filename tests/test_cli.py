@@ -1,5 +1,8 @@
 import json
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,7 +25,8 @@ def test_clips_as_people_type_them(text):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("864x480", "WIDTHxHEIGHT"), ("850x480x124", "multiples of 32"), ("8192x8192x999", "more than")]
+    ("text", "message"),
+    [("864x480", "WIDTHxHEIGHT"), ("850x480x124", "multiples of 32"), ("8192x8192x999", "more than")],
 )
 def test_a_bad_clip_is_explained(text, message, capsys):
     with pytest.raises(SystemExit):
@@ -44,3 +48,12 @@ def test_bench_writes_its_table_and_json(tmp_path, capsys, monkeypatch):
     modes = results["results"][0]["modes"]
     assert results["card"] in capsys.readouterr().out
     assert modes["lowest"]["peak_bytes"] < modes["stock"]["peak_bytes"]
+
+
+def test_the_demo_runs_with_no_triton_installed():
+    script = "import sys; sys.modules['triton'] = None; from h3lean.cli.main import main; sys.exit(main(['demo']))"
+    process = subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True
+    )
+    assert process.returncode == 0, process.stderr
+    assert "difference from stock" in process.stdout

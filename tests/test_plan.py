@@ -71,7 +71,9 @@ def test_shrinking_ends_at_the_smallest_plan(work):
 
 
 @pytest.mark.parametrize("tokens", [15_655, 37_966, 93_312, 218_000, 315_000])
-@pytest.mark.parametrize(("route", "int8", "kib"), [(Route.FUSED, True, 23), (Route.WEIGHTS, True, 23), (Route.WEIGHTS, False, 30)])
+@pytest.mark.parametrize(
+    ("route", "int8", "kib"), [(Route.FUSED, True, 23), (Route.WEIGHTS, True, 23), (Route.WEIGHTS, False, 30)]
+)
 def test_lowest_stays_within_the_published_bound(tokens, route, int8, kib):
     work = Workload(tokens, Widths(), attention_route=route, mlp_route=route, can_compact=int8, attention_scratch=2.55)
     assert choose(work, Settings(memory="lowest"), ROOMY).peak_bytes <= tokens * kib * 1024 + 0.6 * GIB
@@ -105,7 +107,9 @@ def test_a_refusal_names_the_longest_clip_that_fits():
     assert "109,062 tokens" in message
     assert "1.50 GiB is free" in message
     frames = int(re.search(r"(\d+) frames at 1344x768", message)[1])
-    fits = [choose(replace(work, tokens=Clip(1344, 768, n).tokens), Settings(), Room(free)) for n in (frames, frames + 17)]
+    fits = [
+        choose(replace(work, tokens=Clip(1344, 768, n).tokens), Settings(), Room(free)) for n in (frames, frames + 17)
+    ]
     assert [bool(plan) for plan in fits] == [True, False]
 
 

@@ -25,6 +25,6 @@ def exact_attention(platform: Platform) -> Attention:
 
     def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(CUDNN_FIRST if cudnn else FLASH_FIRST, set_priority=True):
-            return tokens_first(functional.scaled_dot_product_attention(*map(heads_first, (q, k, v))))
+            return tokens_first(functional.scaled_dot_product_attention(heads_first(q), heads_first(k), heads_first(v)))
 
     return Attention(f"exact (cuDNN, as {reason})" if cudnn else "exact (torch)", run, scratch=1.05)

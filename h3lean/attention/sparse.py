@@ -32,7 +32,9 @@ def is_sparse_step(sparse: Sparse, sigma: float, sigmas: Sequence[float] | None)
     if sparse.steps == "all":
         return True
     if sigmas is None:
-        raise UnsupportedError("Sparse attention with steps=middle needs the sampler's sigmas, and got none. Use steps=all.")
+        raise UnsupportedError(
+            "Sparse attention with steps=middle needs the sampler's sigmas, and got none. Use steps=all."
+        )
     last = len(sigmas) - 2
     step = step_at(sigma, sigmas)
     return min(step, last - step) > last / 6
@@ -65,7 +67,9 @@ def sparse_attention(sparse: Sparse, platform: Platform, tokens: int, protected:
 
 
 def _touched(protected: Spans, size: int) -> list[int]:
-    return sorted({block for start, stop in protected if stop > start for block in range(start // size, ceil_div(stop, size))})
+    return sorted(
+        {block for start, stop in protected if stop > start for block in range(start // size, ceil_div(stop, size))}
+    )
 
 
 def make_pattern(sparse: Sparse, tokens: int, protected: Spans, device: torch.device) -> Pattern:

@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 import torch
 
 from ..attention.interface import Attention
-from ..geometry import Clip, Widths, ceil_div
+from ..geometry import Clip, ceil_div
 from ..plan import GIB, Plan, Room, Route, Workload, choose, refusal, shrink
 from ..settings import Settings
 from .kernels import Kernels
@@ -43,7 +43,6 @@ class Job:
     """One forward, as a host describes it."""
 
     tokens: int
-    widths: Widths
     blocks: Sequence[tuple[AttentionLayers, MlpLayers]]
     kernels: Kernels
     attentions: Sequence[Attention]
@@ -54,7 +53,7 @@ class Job:
         device = self.kernels.platform.device
         return Workload(
             self.tokens,
-            self.widths,
+            self.kernels.widths,
             self.kernels.platform.dtype.itemsize,
             self.kernels.stream_dtype.itemsize,
             attention_route=max(self.kernels.route(attention) for attention, _ in self.blocks),
@@ -75,7 +74,7 @@ class Job:
         layers = [each for a, mlp in self.blocks for each in (*a.qkv, a.out, mlp.expand, mlp.contract)]
         parts = [
             f"{self.tokens:,} tokens in {plan.peak_bytes / GIB:.2f} GiB of activations",
-            f"{ceil_div(self.widths.heads, plan.heads_per_group)} x {plan.heads_per_group} heads",
+            f"{ceil_div(self.kernels.widths.heads, plan.heads_per_group)} x {plan.heads_per_group} heads",
             f"chunks of {plan.chunk:,} and {plan.mlp_chunk:,} tokens",
             "attention " + " and ".join(sorted({attention.name for attention in self.attentions})),
             self.kernels.describe((work.attention_route, work.mlp_route), layers),
@@ -89,12 +88,24 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.plan: Plan | None = None  # that of the latest forward
-        self.report = ""
+        self._summary = ""
+        self._notes: list[str] = []
         self._plans: dict[Workload, Plan] = {}
 
-    def forget_plans(self) -> None:
-        """Plans are kept from step to step; call this when a new run starts."""
+    @property
+    def report(self) -> str:
+        return "; ".join([self._summary, *self._notes])
+
+    def start_run(self) -> None:
+        """Plans are kept from step to step until this is called."""
         self._plans.clear()
+        self._notes.clear()
+
+    def note(self, text: str) -> None:
+        """Tell the user, once a run."""
+        if text not in self._notes:
+            self._notes.append(text)
+            logger.warning("h3lean: %s", text)
 
     def working_set(self, job: Job, room: Room) -> int:
         """The bytes that the host should leave free. Raises if the job cannot fit."""
@@ -134,8 +145,8 @@ class Engine:
 
     def _adopt(self, job: Job, work: Workload, plan: Plan) -> None:
         self._plans[work] = plan
-        self.report = job.describe(work, plan)
-        logger.info("h3lean: %s", self.report)
+        self._summary = job.describe(work, plan)
+        logger.info("h3lean: %s", self._summary)
 
 
 def _with_guests(work: Workload, plan: Plan) -> int:

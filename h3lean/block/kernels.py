@@ -17,7 +17,7 @@ from .weights import AttentionLayers, Layer, MlpLayers
 
 class Kernels:
     def __init__(self, settings: Settings, device: torch.device, stream_dtype: torch.dtype, widths: Widths) -> None:
-        self.stream_dtype = stream_dtype
+        self.stream_dtype, self.widths = stream_dtype, widths
         dtype = torch.float16 if settings.precision == "fp16" else stream_dtype
         usual_heads = (widths.head_dim, widths.rotary) == (Widths.head_dim, Widths.rotary)
         self.platform = Platform(device, dtype, settings.kernels, usual_heads)

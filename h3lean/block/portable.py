@@ -14,7 +14,6 @@ from ..kernels import modulate, residual, swiglu
 from ..kernels.operands import Gate, Norm, Quantized, Rotary
 from .weights import Linear, Projection, is_convrot, is_int8
 
-
 # The results of out_proj and fc2 pass float16's range. Protected, their inputs
 # shrink by these powers of two and the float32 gate makes up for it.
 OUT_PROJ_HEADROOM, FC2_HEADROOM = 64, 256

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,33 +11,11 @@ from torch import Tensor
 
 from ..attention.interface import Attention
 from ..geometry import ROTATION, spans, token_chunks
-from ..kernels.operands import Gate, Norm, Quantized, Rotary, TokenRows
+from ..kernels.operands import Quantized, Rotary
 from ..plan import Plan
 from .kernels import Kernels
+from .modulation import Modulation
 from .weights import AttentionLayers, MlpLayers, Projection, select_heads
-
-
-@dataclass(frozen=True)
-class Modulation:
-    """What surrounds a sublayer: the norm before it and the gate after it."""
-
-    norm: Norm | None
-    gate: Gate
-
-    @classmethod
-    def of(cls, weight: Tensor, eps: float, tables: Sequence[Tensor], rows: TokenRows, dtype: torch.dtype) -> Modulation:
-        """From the norm's `weight` and the shift, scale and gate `tables`, for a stream of `dtype`."""
-        shift, scale, gate = tables
-        gain = (1 + scale.float()) * weight
-        gain, shift, gate = (table.to(dtype).contiguous() for table in (gain, shift, gate))
-        return cls(Norm(gain, shift, eps, rows), Gate(gate, rows))
-
-    @classmethod
-    def neutral(cls, x: Tensor) -> Modulation:
-        return cls(None, Gate(x.new_ones(1, x.shape[1]), TokenRows.from_runs([(0, len(x), 0)], x)))
-
-    def norm_at(self, span: slice) -> Norm | None:
-        return self.norm[span] if self.norm else None
 
 
 class Schedule:
@@ -112,7 +89,9 @@ class Schedule:
                 return ops.project_heads(kept, projection, rotary, None)
             result = x.new_empty(tokens, 3 * (columns.stop - columns.start), dtype=ops.dtype)
             for span in self._chunks(tokens, self.plan.chunk):
-                ops.project_heads(ops.prepare(x[span], modulation.norm_at(span)), projection, rotary[span], result[span])
+                ops.project_heads(
+                    ops.prepare(x[span], modulation.norm_at(span)), projection, rotary[span], result[span]
+                )
             return result
 
         def attend(columns: slice) -> Tensor:

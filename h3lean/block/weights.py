@@ -49,7 +49,9 @@ class Linear:
         halves = []
         for span in spans(data.shape[1], ceil_div(data.shape[1], 2 * ROTATION) * ROTATION):
             half = data[:, span].contiguous()
-            params = self.weight.layout_cls.Params(self.weight.params.scale, self.weight.dtype, half.shape, convrot=True)
+            params = self.weight.layout_cls.Params(
+                self.weight.params.scale, self.weight.dtype, half.shape, convrot=True
+            )
             halves.append((span, Linear(kitchen.QuantizedTensor(half, self.weight._layout_cls, params))))
         return halves
 
@@ -100,18 +102,17 @@ def is_sliceable(weight: Any) -> bool:
         return type(weight) in (Tensor, torch.nn.Parameter)
     params = weight.params
     repacked = getattr(params, "transposed", False) or getattr(params, "mma_packed", False)
-    return issubclass(weight.layout_cls, ROW_MAJOR_LAYOUTS) and not repacked and getattr(params, "correction", None) is None
+    return (
+        issubclass(weight.layout_cls, ROW_MAJOR_LAYOUTS)
+        and not repacked
+        and getattr(params, "correction", None) is None
+    )
 
 
 def route_of(weight: Any) -> Route:
     if is_convrot(weight) and len(weight) % ROTATION == 0:
         return Route.FUSED
     return Route.WEIGHTS if is_sliceable(weight) else Route.OPAQUE
-
-
-def norm_weight(norm: Projection, width: int, like: Tensor) -> Tensor:
-    """An RMS norm's weight, read by normalising a constant, so that the host applies its LoRAs and offloading."""
-    return norm(like.new_full((1, width), 1024.0))[0]
 
 
 def select_heads(qkv: Sequence[Projection], columns: slice, inner: int) -> Projection:

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from .. import __version__, synthetic
+from ..compare import relative_error
 from ..errors import DoesNotFitError, UnsupportedError
 from ..geometry import Clip
 from ..plan import GIB
-from .measure import StepMeter, print_table, relative_error
+from .measure import StepMeter, print_table
 from .modes import MODES, Mode
 
 
@@ -49,7 +50,11 @@ def run(
     results = []
     for clip in clips:
         expected = reference and reference.sample(clip, steps, None, "default", StepMeter(device))
-        rows = {name: _measure(subject, clip, MODES[name], blocks, steps, expected) for name in MODES if {name, "all"} & {*modes}}
+        rows = {
+            name: _measure(subject, clip, MODES[name], blocks, steps, expected)
+            for name in MODES
+            if {name, "all"} & {*modes}
+        }
         _show(clip, rows)
         results.append({"clip": str(clip), "tokens": _tokens(clip), "modes": rows})
     if json:
@@ -78,7 +83,9 @@ def _tokens(clip: Clip) -> int:
     return clip.tokens + synthetic.TEXT_TOKENS
 
 
-def _measure(subject: Any, clip: Clip, mode: Mode, blocks: int, steps: int, expected: list[Tensor] | None) -> dict[str, Any]:
+def _measure(
+    subject: Any, clip: Clip, mode: Mode, blocks: int, steps: int, expected: list[Tensor] | None
+) -> dict[str, Any]:
     sample = functools.partial(subject.sample, clip, settings=mode.settings, attention=mode.host_attention)
     device = torch.device("cuda")
     try:
@@ -92,7 +99,11 @@ def _measure(subject: Any, clip: Clip, mode: Mode, blocks: int, steps: int, expe
         return {"failed": str(refusal)}
     finally:
         subject.use_blocks(blocks)
-    row = {"seconds": round(statistics.median(meter.seconds), 5), "peak_bytes": meter.peak_bytes, "plan": subject.report}
+    row = {
+        "seconds": round(statistics.median(meter.seconds), 5),
+        "peak_bytes": meter.peak_bytes,
+        "plan": subject.report,
+    }
     for stream, actual, exact in zip(("video", "audio"), latents, expected or (), strict=False):
         row[f"{stream}_error"] = round(relative_error(actual, exact), 6)
     return row

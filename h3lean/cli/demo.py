@@ -5,11 +5,12 @@ from __future__ import annotations
 import torch
 
 from .. import synthetic
+from ..compare import relative_error
 from ..geometry import Clip, Widths
 from ..hosts.diffusers.standalone import DiffusersSubject
 from ..plan import MIB
 from ..settings import Settings
-from .measure import StepMeter, print_table, relative_error
+from .measure import StepMeter, print_table
 
 WIDTHS = Widths(hidden=512, heads=8, ffn=1536)
 STEPS = 2

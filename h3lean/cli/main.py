@@ -23,8 +23,15 @@ def clip(text: str) -> Clip:
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not WIDTHxHEIGHTxFRAMES, such as 864x480x124")
     parsed = Clip(*map(int, match.groups()))
-    if not parsed.video_tokens or not parsed.frames or parsed.width % PIXELS_PER_TOKEN or parsed.height % PIXELS_PER_TOKEN:
-        raise argparse.ArgumentTypeError(f"{text!r} needs a width and a height that are multiples of 32, and some frames")
+    if (
+        not parsed.video_tokens
+        or not parsed.frames
+        or parsed.width % PIXELS_PER_TOKEN
+        or parsed.height % PIXELS_PER_TOKEN
+    ):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} needs a width and a height that are multiples of 32, and some frames"
+        )
     if parsed.video_tokens > LARGEST_CLIP_TOKENS:
         raise argparse.ArgumentTypeError(f"{text!r} has more than {LARGEST_CLIP_TOKENS:,} tokens")
     return parsed

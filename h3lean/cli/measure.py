@@ -1,14 +1,17 @@
-"""Time, memory and error of a sampling run, and a table to show them."""
+"""Time and memory of a sampling run, and a table to show them."""
 
 from __future__ import annotations
 
 import itertools
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 
 class StepMeter:
@@ -35,16 +38,36 @@ class StepMeter:
         return result, time.perf_counter() - start, torch.cuda.max_memory_allocated() - before
 
     def _on_cpu(self, step: Callable[[], Any]) -> tuple[Any, float, int]:
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        with _Allocations() as allocations:
             start = time.perf_counter()
-            result = step()
-            seconds = time.perf_counter() - start
-        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())  # type: ignore[union-attr]
-        return result, seconds, max(itertools.accumulate(each.nbytes() for each in events if each.name() == "[memory]"))
+            return step(), time.perf_counter() - start, allocations.peak
 
 
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+class _Allocations(TorchDispatchMode):
+    """Torch keeps no count of CPU memory, so this adds up the storages that operations return."""
+
+    live = peak = 0
+
+    def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        known = _storages((args, kwargs))
+        for address, storage in _storages(result).items():
+            if address not in known:
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def _storages(tree: Any) -> dict[int, torch.UntypedStorage]:
+    return {
+        each.untyped_storage().data_ptr(): each.untyped_storage()
+        for each in tree_leaves(tree)
+        if type(each) in (Tensor, torch.nn.Parameter)
+    }
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -1,7 +1,7 @@
 """Hopper's attention loop: exact in bf16, or with INT8 scores, dense or block-sparse.
 
-One warp streams K and V through shared memory. Each warpgroup owns 64 queries and
-takes turns at the tensor cores, which one uses while the others are in their softmax.
+One warp streams K and V through shared memory. Each warpgroup owns 64 queries. They
+take turns at the softmax, so that the tensor cores always have another group's products.
 
 The first launch keeps no running maximum. It shifts each row by a constant, which is
 exact while nothing overflows, since bf16 probabilities have float32's range. Tiles of
@@ -47,8 +47,8 @@ LOGIT_SCALE = gl.constexpr(rounding.LOGIT_SCALE)
 # true maximum is up to 186 (129 in natural logits) above that tile's need no redo.
 HEADROOM = gl.constexpr(96.0)
 LARGEST_SUM = gl.constexpr(2.0**90)
-DENSE_QUERIES = 192
-TUNE = dict(nc=3, stages=4, mode=0)
+
+DENSE_QUERIES = 192  # a program's; sparse routes are made for tiles of 128
 
 
 @jit
@@ -113,9 +113,11 @@ def _produce(
 
 
 @jit
-def _logits(q: gl.tensor, q_scale: gl.tensor, k_scales: gl.tensor, ring: gl.tuple, step: gl.tensor) -> gl.tensor:
+def _logits(
+    q: gl.tensor, q_scale: gl.tensor, k_scales: gl.tensor, rings: gl.tuple, step: gl.tensor, GROUP: gl.constexpr
+) -> gl.tensor:
     """In powers of two. `k_scales` points at those of the tile's two blocks."""
-    keys, filled, emptied = ring
+    keys, filled, _ = rings[0]
     stages: gl.constexpr = filled.shape[0]
     if q.dtype == gl.int8:
         first, second = gl.load(k_scales), gl.load(k_scales + 1)
@@ -128,20 +130,25 @@ def _logits(q: gl.tensor, q_scale: gl.tensor, k_scales: gl.tensor, ring: gl.tupl
         tile = keys.index(step % stages)
         zeros = gl.zeros([64, 128], gl.float32, FLOATS)
     wait_filled(filled, step)
-    scores = warpgroup_mma_wait(0, deps=[warpgroup_mma(q, tile.permute([1, 0]), zeros, use_acc=False, is_async=True)])
-    release(emptied, step)
-    return gl.convert_layout(scores, FLOATS, assert_trivial=True).to(gl.float32) * scale
+    pending = warpgroup_mma(q, tile.permute([1, 0]), zeros, use_acc=False, is_async=True)
+    mbarrier.wait(rings[2].index(GROUP), (step & 1) ^ (1 if GROUP == 0 else 0))
+    return gl.convert_layout(warpgroup_mma_wait(0, deps=[pending]), FLOATS, assert_trivial=True).to(gl.float32) * scale
 
 
 @jit
-def _add_values(total: gl.tensor, weights: gl.tensor, ring: gl.tuple, step: gl.tensor) -> gl.tensor:
-    values, filled, emptied = ring
+def _add_values(
+    total: gl.tensor, weights: gl.tensor, rings: gl.tuple, step: gl.tensor, GROUP: gl.constexpr
+) -> gl.tensor:
+    values, filled, emptied = rings[1]
+    turns = rings[2]
     operand: gl.constexpr = gl.DotOperandLayout(0, FLOATS, 2)
     first, second = gl.split(weights.to(gl.bfloat16).reshape(64, 2, 64).permute(0, 2, 1))
     stage = step % filled.shape[0]
     wait_filled(filled, step)
+    release(turns, (GROUP + 1) % turns.shape[0])
     pending = warpgroup_mma(gl.convert_layout(first, operand), values.index(2 * stage), total, is_async=True)
     pending = warpgroup_mma(gl.convert_layout(second, operand), values.index(2 * stage + 1), pending, is_async=True)
+    release(rings[0][2], step)  # K's stage; any earlier, and the barrier would split the softmax
     total = warpgroup_mma_wait(0, deps=[pending])
     release(emptied, step)
     return total
@@ -181,7 +188,7 @@ def _consume(
             rows = start + gl.arange(0, 64, gl.SliceLayout(1, FLOATS))
             q_scale = gl.load(q_scales + head * tokens + gl.minimum(rows, tokens - 1)) if q.dtype == gl.int8 else 1.0
             count, scales = key_tiles, k_scales + head * 2 * key_tiles
-            logits = _logits(q, q_scale, scales + 2 * key_tiles - 2, rings[0], step)
+            logits = _logits(q, q_scale, scales + 2 * key_tiles - 2, rings, step, GROUP)
             logits = gl.where(columns < tokens - (key_tiles - 1) * 128, logits, float("-inf"))
             shift = gl.max(logits, 1)
             if len(routes) > 0:
@@ -195,10 +202,10 @@ def _consume(
                 shift += HEADROOM
             weights = gl.exp2(logits - shift[:, None])
             sums = _partial_sums(weights)
-            total = _add_values(gl.zeros([64, 128], gl.float32, FLOATS), weights, rings[1], step)
+            total = _add_values(gl.zeros([64, 128], gl.float32, FLOATS), weights, rings, step, GROUP)
 
             for tile in range(1, count):
-                logits = _logits(q, q_scale, scales + 2 * tile - 2, rings[0], step + tile)
+                logits = _logits(q, q_scale, scales + 2 * tile - 2, rings, step + tile, GROUP)
                 if REDO:
                     higher = gl.maximum(shift, gl.max(logits, 1))
                     decay, shift = gl.exp2(shift - higher), higher
@@ -206,7 +213,7 @@ def _consume(
                     total *= decay[:, None]
                 weights = gl.exp2(logits - shift[:, None])
                 sums += _partial_sums(weights)
-                total = _add_values(total, weights, rings[1], step + tile)
+                total = _add_values(total, weights, rings, step + tile, GROUP)
             step += count
 
             mass = gl.convert_layout(gl.sum(sums, 1), gl.SliceLayout(1, FLOATS))
@@ -251,7 +258,8 @@ def _flash(
     K_STAGES: gl.constexpr,
     V_STAGES: gl.constexpr,
 ) -> None:
-    rings = (_ring(k, K_STAGES, GROUPS), _ring(v, V_STAGES, GROUPS))
+    # K, V, and the turn to run a softmax.
+    rings = (_ring(k, K_STAGES, GROUPS), _ring(v, V_STAGES, GROUPS), barriers(GROUPS, 1))
     queries = gl.allocate_shared_memory(k.dtype, [GROUPS, 64, 128], k.layout)
     operands = (q, q_stride, q_scales, k_scales, out)
     job = (flags, tokens, heads, gl.cdiv(tokens, 64 * GROUPS))
@@ -281,11 +289,11 @@ def _flash(
 
 def _launch(q: Tensor, q_scales: Tensor, k: Tensor, k_scales: Tensor, v: Tensor, routes: Any = None) -> Tensor:
     tokens, heads, int8 = len(v), v.shape[1] // TILE, k.dtype == torch.int8
-    groups = 2 if routes else TUNE["nc"]  # routes are made for tiles of 128 queries
+    groups = (TILE if routes else DENSE_QUERIES) // 64
     items = heads * ceil_div(tokens, 64 * groups)
     out, flags = v.new_empty(v.shape), v.new_zeros(items, dtype=torch.int32)
     operands = q, q.stride(0), q_scales, tiles(k, 64 if int8 else 128, 128), k_scales, tiles(v, 64, 128), out, flags
-    stages = (TUNE["stages"],) * 2 if int8 else (2, 3)
+    stages = (4, 4) if int8 else (2, 3)  # as many as shared memory holds
     for redo, programs in ((False, items), (True, min(items, processors(v.device)))):
         _flash[(programs,)](
             *operands,

@@ -32,6 +32,7 @@ from .residual import add_gated_torch_
 from .swiglu import swiglu_torch
 
 STAGES = gl.constexpr(4)
+# Register layouts of a warpgroup's 64 x 128 result, and of 16 of its columns.
 TILE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 PIECE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 16, 32]))
 BAND = gl.constexpr(16)
@@ -52,9 +53,7 @@ def _old_values(weights: gl.tensor, out: gl.tensor, step: gl.tensor) -> gl.tenso
 
 
 @jit
-def _produce(
-    ring: gl.tuple, x: gl.tensor, w: gl.tensor, out: gl.tensor, shape: gl.tuple, ADDS: gl.constexpr
-) -> None:
+def _produce(ring: gl.tuple, x: gl.tensor, w: gl.tensor, out: gl.tensor, shape: gl.tuple, ADDS: gl.constexpr) -> None:
     inputs, lefts, rights, filled, emptied = ring
     tokens, pairs, depth, pair_stride, left_start, right_start = shape
     step = 0
@@ -155,6 +154,7 @@ def _consume(
     RUNS: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
+    """With ADDS, TAIL returns an update to add to `out`; otherwise it stores both tiles. RUNS: a scale a rotation."""
     x_scales, w_scales = scales
     tokens, pairs, depth, pair_stride, left_start, right_start = shape
     step = 0
@@ -318,7 +318,12 @@ def _gate_tail(
 
 
 def _launch(
-    out: Tensor, x: Quantized, w: Quantized, tail: Any, extras: tuple[Any, ...], pairing: tuple[int, ...] = (256, 0, 128)
+    out: Tensor,
+    x: Quantized,
+    w: Quantized,
+    tail: Any,
+    extras: tuple[Any, ...],
+    pairing: tuple[int, ...] = (256, 0, 128),
 ) -> None:
     """Pair `i` multiplies by the weight rows that start at `left + i * stride` and `right + i * stride`."""
     tokens, depth = x.values.shape

@@ -41,7 +41,9 @@ class Routes(NamedTuple):
 
 
 @jit
-def _score(q_means: tl.tensor, k_means: tl.tensor, forced: tl.tensor, scores: tl.tensor, tokens: int, EITHER: tl.constexpr) -> None:
+def _score(
+    q_means: tl.tensor, k_means: tl.tensor, forced: tl.tensor, scores: tl.tensor, tokens: int, EITHER: tl.constexpr
+) -> None:
     """By the tile's mean query, as SLA LoRAs expect, or by whichever of its halves wants the block more."""
     head, tiles = tl.program_id(2), tl.cdiv(tokens, 128)
     candidates = 2 * tiles - 2
@@ -59,7 +61,13 @@ def _score(q_means: tl.tensor, k_means: tl.tensor, forced: tl.tensor, scores: tl
 
 @jit
 def _select(
-    scores: tl.tensor, k_scales: tl.tensor, blocks: tl.tensor, block_scales: tl.tensor, tokens: int, kept: int, WIDTH: tl.constexpr
+    scores: tl.tensor,
+    k_scales: tl.tensor,
+    blocks: tl.tensor,
+    block_scales: tl.tensor,
+    tokens: int,
+    kept: int,
+    WIDTH: tl.constexpr,
 ) -> None:
     """Lists a row's `kept` best blocks, and overwrites the row with 1 for those and 0 for the rest."""
     head, tiles = tl.program_id(1), tl.cdiv(tokens, 128)
@@ -140,15 +148,26 @@ def route(q: Rounded, k: Rounded, v: Tensor, pattern: Pattern) -> Routes:
         v.new_zeros(heads, blocks, TILE, dtype=torch.float32),
     )
     scores = v.new_empty(heads, tiles, candidates, dtype=torch.float32)
-    _score[ceil_div(tiles, 64), ceil_div(candidates, 64), heads](q.means, k.means, pattern.forced, scores, tokens, pattern.pooled)
+    _score[ceil_div(tiles, 64), ceil_div(candidates, 64), heads](
+        q.means, k.means, pattern.forced, scores, tokens, pattern.pooled
+    )
     width = max(512, triton.next_power_of_2(candidates))
     _select[tiles, heads](
-        scores, k.scales, routes.blocks, routes.block_scales, tokens, pattern.kept, width, num_warps=max(1, width // 2048)
+        scores,
+        k.scales,
+        routes.blocks,
+        routes.block_scales,
+        tokens,
+        pattern.kept,
+        width,
+        num_warps=max(1, width // 2048),
     )
     if pattern.pooled:
         v_means = torch.empty_like(k.means)
         _average_values[heads, candidates](v, v_means, tokens, v.stride(0))
-        _pool[ceil_div(blocks, 64), heads](q.means, k.means, v_means, scores, routes.pooled_mass, routes.pooled_values, tokens)
+        _pool[ceil_div(blocks, 64), heads](
+            q.means, k.means, v_means, scores, routes.pooled_mass, routes.pooled_values, tokens
+        )
     return routes
 
 

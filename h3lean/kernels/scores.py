@@ -38,9 +38,7 @@ def key_blocks(tokens: int) -> int:
 
 
 @jit
-def _measure(
-    q: tl.tensor, k: tl.tensor, tables: tl.tensor, tokens: int, stride: int, SAMPLES: tl.constexpr
-) -> None:
+def _measure(q: tl.tensor, k: tl.tensor, tables: tl.tensor, tokens: int, stride: int, SAMPLES: tl.constexpr) -> None:
     head = tl.program_id(0)
     columns = tl.program_id(1) * 16 + tl.arange(0, 16)
     rows = tl.arange(0, SAMPLES).to(tl.int64) * tokens // SAMPLES

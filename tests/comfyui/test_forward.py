@@ -129,7 +129,7 @@ def test_nan_stops_the_run_and_names_the_step_and_stream(model):
 def test_another_model_is_refused():
     import comfy.model_patcher
 
-    with pytest.raises(h3lean.UnsupportedError, match="only on MiniMax H3.*Linear"):
+    with pytest.raises(h3lean.UnsupportedError, match=r"only on MiniMax H3.*Linear"):
         lean(comfy.model_patcher.ModelPatcher(torch.nn.Linear(1, 1), DEVICE, DEVICE))
 
 
@@ -152,8 +152,8 @@ def test_model_and_sparse_nodes_work_in_either_order(model):
 
 def test_sparse_steps_follow_the_samplers_sigmas(model):
     calls = []
-    model.model_options["transformer_options"]["optimized_attention_override"] = (
-        lambda attend, *args, **kwargs: calls.append(float(kwargs["transformer_options"]["sigmas"])) or attend(*args, **kwargs)
+    model.model_options["transformer_options"]["optimized_attention_override"] = lambda attend, *args, **kwargs: (
+        calls.append(float(kwargs["transformer_options"]["sigmas"])) or attend(*args, **kwargs)
     )
     sample(lean(model, sparse=Sparse(min_tokens=0)), Clip(384, 384, 22), steps=4)
     assert sorted(set(calls)) == pytest.approx([0.8, 1.0])
@@ -163,7 +163,9 @@ def test_sparse_steps_follow_the_samplers_sigmas(model):
 def test_protected_fp16_stays_finite_with_a_residual_in_the_millions(weights):
     tensors = dict(miniature(weights))
     for name, gain in (("attn.out_proj", 30_000), ("mlp.fc2", 100_000)):
-        tensors[f"blocks.0.{name}.weight"] = synthetic.store(tensors[f"blocks.0.{name}.weight"].dequantize() * gain, weights)
+        tensors[f"blocks.0.{name}.weight"] = synthetic.store(
+            tensors[f"blocks.0.{name}.weight"].dequantize() * gain, weights
+        )
     exact = sample(standalone.load(synthetic.in_float32(tensors), torch.float32))
     with pytest.raises(h3lean.NonFiniteError):
         sample(lean(standalone.load(synthetic.as_stored(tensors), torch.float16)))
@@ -180,7 +182,11 @@ def test_per_token_modulation_rows(model):
     def with_rows(patcher, per_token):
         def patch(args, extra):
             *others, (start, stop, _) = args["mod_segments"]
-            video = [(start, stop, rows)] if per_token else [(start + i, start + i + 1, int(row)) for i, row in enumerate(rows)]
+            video = (
+                [(start, stop, rows)]
+                if per_token
+                else [(start + i, start + i + 1, int(row)) for i, row in enumerate(rows)]
+            )
             return extra["original_block"]({**args, "mod_segments": others + video})
 
         patcher = patcher.clone()
@@ -189,3 +195,40 @@ def test_per_token_modulation_rows(model):
         return patcher
 
     assert error(sample(with_rows(lean(model, **CUT), True)), sample(with_rows(model, False))) < ROUNDING
+
+
+def test_compare_tells_video_from_audio():
+    from comfy.nested_tensor import NestedTensor
+
+    from h3lean.hosts.comfyui.nodes import H3LeanCompare
+
+    video, audio = randn(*CLIP.video_shape), randn(*CLIP.audio_shape)
+    reference = {"samples": NestedTensor([video, audio])}
+    text = H3LeanCompare.execute(reference, {"samples": NestedTensor([video, audio / 2])})[0]
+    assert text == "video differs by 0.00% (RMS ratio 1.000); audio differs by 50.00% (RMS ratio 0.500)"
+    for other in (video, torch.cat([video, video]), NestedTensor([video[:, :, 1:], audio])):
+        with pytest.raises(h3lean.UnsupportedError, match="same size"):
+            H3LeanCompare.execute(reference, {"samples": other})
+
+
+def test_a_negative_prompt_of_another_length(model):
+    import comfy.sample
+    from comfy.nested_tensor import NestedTensor
+
+    def guided(patcher):
+        latent = NestedTensor([torch.zeros(CLIP.video_shape), torch.zeros(CLIP.audio_shape)])
+        positive, negative = ([[synthetic.text_states(256, tokens), {}]] for tokens in (40, 9))
+        noise = comfy.sample.prepare_noise(latent, 0)
+        return comfy.sample.sample(
+            patcher, noise, 1, 3.0, "euler", "simple", positive, negative, latent, seed=0
+        ).unbind()
+
+    assert error(guided(lean(model, **CUT)), guided(model)) < 5 * ROUNDING
+
+
+def test_under_a_torch_compile_node(model):
+    from comfy_api.torch_helpers import set_torch_compile_wrapper
+
+    expected, patched = sample(model), lean(model, **CUT)
+    set_torch_compile_wrapper(patched, backend="eager")
+    assert error(sample(patched), expected) < ROUNDING

@@ -26,8 +26,9 @@ def largest_chunk(monkeypatch):
     """The most tokens that the lean MLP and the lean Q/K/V projection have had at once."""
     seen = {}
     for name, position in (("add_mlp_", 1), ("project_heads", 0)):
+        original = getattr(PortableOps, name)
 
-        def watched(ops, *args, name=name, position=position, original=getattr(PortableOps, name)):
+        def watched(ops, *args, name=name, position=position, original=original):
             seen[name] = max(seen.get(name, 0), len(args[position]))
             return original(ops, *args)
 
@@ -129,14 +130,16 @@ def with_attention_argument(patcher):
 
 
 def test_the_attention_argument(model):
-    result = sample(with_attention_argument(lean(model, **CUT)))
+    patched = with_attention_argument(lean(model, **CUT))
+    result = sample(patched)
+    assert "runs in place of ours" in engine(patched).report
     hook = blocks(model)[0].attn.register_forward_hook(lambda _, __, out: out / 2)
     assert error(result, sample(model)) < ROUNDING
     hook.remove()
 
 
 def test_two_sparse_attentions_are_a_named_clash(model):
-    with pytest.raises(h3lean.UnsupportedError, match="another node's patch.*both replace the attention"):
+    with pytest.raises(h3lean.UnsupportedError, match=r"another node's patch.*both replace the attention"):
         sample(with_attention_argument(lean(model, sparse=Sparse())))
     patched = lean(model, sparse=Sparse())
     patched.add_callback_with_key("on_prepare_state", "block_sparse_attention", lambda *_: pytest.fail("it sampled"))
@@ -192,7 +195,10 @@ def test_beside_a_pack_that_protects_float16(h3, monkeypatch):
     def run(patcher):
         return standalone.sample(patcher, CLIP, 1, conditioning)
 
-    exact, model = run(standalone.load(synthetic.in_float32(tensors), torch.float32)), standalone.load(tensors, torch.float16)
+    exact, model = (
+        run(standalone.load(synthetic.in_float32(tensors), torch.float32)),
+        standalone.load(tensors, torch.float16),
+    )
     block_forward = h3.DiTBlock.forward
     monkeypatch.setattr(h3.DiTBlock, "forward", lambda block, x, *a, **k: block_forward(block, x.float(), *a, **k))
     for block in blocks(model):

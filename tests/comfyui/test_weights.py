@@ -20,13 +20,17 @@ def stored_as(name, **marker):
         layer = key.removesuffix(".weight")
         if key.startswith("blocks.") and layer.endswith(synthetic.LINEARS):
             scale = {"scale": "recalculate"} if name.startswith("float8") else {}
-            stored.update(QuantizedTensor.from_float(weight, QUANT_ALGOS[name]["comfy_tensor_layout"], **scale).state_dict(key))
+            stored.update(
+                QuantizedTensor.from_float(weight, QUANT_ALGOS[name]["comfy_tensor_layout"], **scale).state_dict(key)
+            )
             text = json.dumps({"format": name, **marker}).encode()
             stored[f"{layer}.comfy_quant"] = torch.tensor(list(text), dtype=torch.uint8)
     return stored
 
 
-@pytest.mark.parametrize("name", ["float8_e4m3fn", "mxfp8", "nvfp4", "asym_w4a8_int8", "convrot_w4a4", "int8_tensorwise"])
+@pytest.mark.parametrize(
+    "name", ["float8_e4m3fn", "mxfp8", "nvfp4", "asym_w4a8_int8", "convrot_w4a4", "int8_tensorwise"]
+)
 @pytest.mark.parametrize("native", [True, False])
 def test_quantised_formats_run_by_head_group(name, native):
     model = standalone.load(stored_as(name), torch.bfloat16)
@@ -97,7 +101,11 @@ def test_weights_offloaded_by_the_legacy_patcher(monkeypatch, with_lora):
         monkeypatch.setattr(management, "vram_state", state)
         stored = {name: tensor.cpu() for name, tensor in synthetic.as_stored(miniature("int8")).items()}
         model = comfy.sd.load_diffusion_model_state_dict(stored)
-        return comfy.sd.load_lora_for_models(model, None, lora(miniature(), synthetic.LINEARS), 1, 0)[0] if with_lora else model
+        return (
+            comfy.sd.load_lora_for_models(model, None, lora(miniature(), synthetic.LINEARS), 1, 0)[0]
+            if with_lora
+            else model
+        )
 
     resident = sample(lean(load(management.VRAMState.NORMAL_VRAM), **CUT))
     offloaded = load(management.VRAMState.NO_VRAM)

@@ -27,7 +27,9 @@ def model(tensors):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "kitchen"])
-@pytest.mark.parametrize("mode", [{}, {"attention": "int8"}, {"sparse": Sparse(steps="all")}], ids=["exact", "int8", "sol"])
+@pytest.mark.parametrize(
+    "mode", [{}, {"attention": "int8"}, {"sparse": Sparse(steps="all")}], ids=["exact", "int8", "sol"]
+)
 def test_plans_cover_their_peak_and_change_no_bit(model, kernels, mode):
     arguments, results = inputs(model, Clip(1056, 608, 107)), []
     for cuts in ({}, {"heads_per_group": 6, "chunk_tokens": 1408}):
@@ -42,7 +44,9 @@ def last_rows_in_float32(model, arguments):
     """The stock layers on the last video rows only. K and V need every token, so they go by head."""
     block, attn = model.transformer_blocks[0], model.transformer_blocks[0].attn
     text = model.token_refiner(model.context_embedder(arguments["encoder_hidden_states"]))
-    x = torch.cat([text, model.audio_proj_in(arguments["audio_hidden_states"]), model.proj_in(arguments["hidden_states"])], 1)
+    x = torch.cat(
+        [text, model.audio_proj_in(arguments["audio_hidden_states"]), model.proj_in(arguments["hidden_states"])], 1
+    )
     temb = model.time_embedder(model.time_proj(arguments["timestep"]))
     rows = arguments["timestep_indices"] * 3 + arguments["token_tags"]
     shift, scale, gate, *mlp = block.adaln_proj(temb)
@@ -50,7 +54,10 @@ def last_rows_in_float32(model, arguments):
     attended = []
     for weights in zip(*(layer.weight.split(4 * 128) for layer in (attn.to_q, attn.to_k, attn.to_v)), strict=True):
         q, k, v = ((part @ w.T).unflatten(2, (4, 128)) for part, w in zip((h[:, -ROWS:], h, h), weights, strict=True))
-        q, k = _apply_rotary_emb(attn.norm_q(q), *(each[-ROWS:] for each in rope)), _apply_rotary_emb(attn.norm_k(k), *rope)
+        q, k = (
+            _apply_rotary_emb(attn.norm_q(q), *(each[-ROWS:] for each in rope)),
+            _apply_rotary_emb(attn.norm_k(k), *rope),
+        )
         scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * 128**-0.5
         attended.append(torch.einsum("bhqk,bkhd->bqhd", scores.softmax(3), v).flatten(2))
     x = x[:, -ROWS:] + gate[0] * attn.to_out[0](torch.cat(attended, 2))

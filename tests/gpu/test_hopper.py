@@ -20,7 +20,10 @@ LENGTHS = [1, 63, 128, 129, 1000, 4289]
 
 def test_every_kernel_family_is_in_use():
     platform = Platform(DEVICE, BF16)
-    reasons = platform.why_no_hopper_matmul(), *(platform.why_no_hopper_attention(kind) for kind in ("exact", "int8", "sparse"))
+    reasons = (
+        platform.why_no_hopper_matmul(),
+        *(platform.why_no_hopper_attention(kind) for kind in ("exact", "int8", "sparse")),
+    )
     assert reasons == (None,) * 4
 
 

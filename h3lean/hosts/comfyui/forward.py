@@ -17,13 +17,12 @@ from torch import Tensor
 
 from ...attention.choice import AttentionChoice
 from ...block.edges import DeferredRows, edge_chunks
-from ...block.schedule import Modulation, Schedule
-from ...block.weights import norm_weight
-from ...kernels.operands import Rotary, TokenRows
+from ...block.modulation import Modulation, modulations, rotary
+from ...block.schedule import Schedule
+from ...kernels.operands import TokenRows
 from ..modules import has_hooks, has_own_forward, is_patched
 from .attention import users_attention
 from .layers import attention_layers, mlp_layers
-
 
 BLOCK_PATCH = "another node's patch on the blocks"
 
@@ -83,6 +82,8 @@ class LeanForward:
         with ExitStack() as stack:
             if type(block.attn) is h3.Attention and not has_own_forward(block.attn):
                 stack.enter_context(_standing_in(block.attn, self.attention))
+            else:
+                self.choice.yield_to(BLOCK_PATCH)
             patch = None if type(block.mlp) is h3.MLP and not has_own_forward(block.mlp) else block.mlp.forward
             stack.enter_context(_standing_in(block.mlp, functools.partial(self.mlp, patch)))
             yield
@@ -106,11 +107,7 @@ class LeanForward:
             with self._lean_sublayers(block):
                 return type(block).forward(block, x, t_emb, mod_segments, rope_freqs, options, **unknown)
 
-        rows, tables = TokenRows.from_runs(mod_segments, x), block.adaln_proj(t_emb)
-        first, second = (
-            Modulation.of(norm_weight(norm, x.shape[1], x), norm.eps, own_tables, rows, x.dtype)
-            for norm, own_tables in ((block.norm1, tables[:3]), (block.norm2, tables[3:]))
-        )
+        first, second = modulations(block, t_emb, TokenRows.from_runs(mod_segments, x), x, x.dtype)
         if attention is not None or has_foreign_attention(block):
             self.choice.yield_to(BLOCK_PATCH)
             foreign = block.attn if attention is None else attention
@@ -155,11 +152,14 @@ class LeanForward:
     def _add_attention_(
         self, stream: Tensor, x: Tensor, attn: Any, modulation: Modulation, rope_freqs: Tensor, options: dict[str, Any]
     ) -> None:
-        weights = torch.stack([norm_weight(norm, attn.head_dim, x) for norm in (attn.q_norm, attn.k_norm)])
-        rotary = Rotary(weights, attn.q_norm.eps, rope_freqs[0, :, 0])
-        layers = attention_layers(attn, x.device, self.dtype)
-        attention = self.choice.pick(users_attention(attn, options, x.device))
-        self.schedule.add_attention_(stream, x, layers, modulation, rotary, attention)
+        self.schedule.add_attention_(
+            stream,
+            x,
+            attention_layers(attn, x.device, self.dtype),
+            modulation,
+            rotary((attn.q_norm, attn.k_norm), rope_freqs[0, :, 0], x.dtype),
+            self.choice.pick(users_attention(attn, options, x.device), len(x)),
+        )
 
 
 def _standing_in(module: Any, forward: Callable[..., Any]) -> Any:
@@ -178,7 +178,9 @@ def _final_layer(
 
     first_audio_row = part(audio_seg, slice(audio_seg[0], min(audio_seg[0] + 1, audio_seg[1])))
     results = [
-        type(layer).forward(layer, x, t_emb, part(video_seg, span), first_audio_row if i else audio_seg, *args, **kwargs)
+        type(layer).forward(
+            layer, x, t_emb, part(video_seg, span), first_audio_row if i else audio_seg, *args, **kwargs
+        )
         for i, span in enumerate(edge_chunks(*video_seg[:2]))
     ]
     return torch.cat([video for video, _ in results]), results[0][1]

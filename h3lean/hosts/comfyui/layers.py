@@ -27,7 +27,7 @@ def mlp_layers(mlp: Any, device: torch.device, dtype: torch.dtype) -> MlpLayers:
 
 
 def _layer(module: Any, device: torch.device, dtype: torch.dtype) -> Layer:
-    weight = getattr(module, "weight", None)
+    weight: Any = getattr(module, "weight", None)
     float_bytes = module.in_features * module.out_features * dtype.itemsize
     if not _is_plain(module) or route_of(weight) is Route.OPAQUE:
         return Layer.opaque(module, weight, float_bytes)

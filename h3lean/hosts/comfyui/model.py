@@ -66,6 +66,7 @@ class LeanModel:
         if len(shapes) < 2:
             raise UnsupportedError("H3 samples audio and video together, but this latent holds only one stream.")
         patcher = guider.model_patcher
+        self.engine.start_run()
         layouts = [
             _layout(cond.get("cross_attn"), shapes, cond.get("minimax_keyframes"), cond.get("minimax_refs"))
             for conds in guider.conds.values()
@@ -75,7 +76,6 @@ class LeanModel:
         job, choice = self._job(patcher, longest, shapes, guider.model_options.get("transformer_options", {}))
         if patcher.get_callbacks(CallbacksMP.ON_PREPARE_STATE, "block_sparse_attention"):
             choice.yield_to("ComfyUI's Model Sparse Attention node")
-        self.engine.forget_plans()
         working_set = self.engine.working_set(job, ComfyHost(patcher).room())
         with replaced(patcher.model, "memory_required", lambda *_, **__: working_set):
             return executor(*args, **kwargs)
@@ -123,13 +123,14 @@ class LeanModel:
         widths = Widths(mlp.fc1.in_features, attn.heads, attn.head_dim, mlp.fc2.in_features, 6 * frequencies)
         kernels = Kernels(settings, device, _stream_dtype(patcher), widths)
         if settings.precision == "fp16" and kernels.stream_dtype != torch.float32:
-            raise UnsupportedError("precision=fp16 needs a float32 residual, but a later node changes the compute dtype.")
+            raise UnsupportedError(
+                "precision=fp16 needs a float32 residual, but a later node changes the compute dtype."
+            )
         protected = [(start, stop) for start, stop, kind in layout.segments if kind not in PICTURES]
-        choice = AttentionChoice(settings, kernels.platform, layout.seq_len, protected)
+        choice = AttentionChoice(settings, kernels.platform, layout.seq_len, protected, self.engine.note)
         dtype = kernels.platform.dtype
         job = Job(
             layout.seq_len,
-            widths,
             [(attention_layers(each.attn, device, dtype), mlp_layers(each.mlp, device, dtype)) for each in blocks],
             kernels,
             choice.all(users_attention(each.attn, options, device) for each in blocks),

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
-from comfy_api.latest import ComfyExtension, io
+from comfy_api.latest import ComfyExtension, io, ui
 
 from ...settings import CHOICES, Settings, Sparse
 
@@ -25,7 +26,9 @@ class H3LeanModel(io.ComfyNode):
             description="Runs MiniMax H3 in far less GPU memory, and faster. Put it between the loader and the guider.",
             search_aliases=["minimax low vram", "h3 chunk", "activation chunk"],
             inputs=[
-                io.Model.Input("model", tooltip="A MiniMax H3 diffusion model. LoRAs may come before or after this node."),
+                io.Model.Input(
+                    "model", tooltip="A MiniMax H3 diffusion model. LoRAs may come before or after this node."
+                ),
                 _choice(
                     "attention",
                     "auto keeps a backend that you chose elsewhere, and otherwise takes the fastest exact kernel. "
@@ -33,7 +36,7 @@ class H3LeanModel(io.ComfyNode):
                 ),
                 _choice(
                     "memory",
-                    "auto takes the fastest plan that fits. lowest gives up a few percent of speed for the least memory.",
+                    "auto takes the fastest plan that fits. lowest trades a little speed for the least memory.",
                 ),
                 _choice(
                     "precision",
@@ -110,7 +113,9 @@ class H3LeanSparse(io.ComfyNode):
                     step=0.01,
                     tooltip="The share of key blocks that a video query attends exactly. 1 is dense.",
                 ),
-                _choice("steps", "middle keeps about the first and last sixth of the steps dense. all is sparse throughout."),
+                _choice(
+                    "steps", "middle keeps about the first and last sixth of the steps dense. all is sparse throughout."
+                ),
                 io.Int.Input(
                     "min_tokens",
                     default=Sparse.min_tokens,
@@ -130,6 +135,31 @@ class H3LeanSparse(io.ComfyNode):
         return io.NodeOutput(make_lean(model, sparse=Sparse(**sparse)))
 
 
+class H3LeanCompare(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3LeanCompare",
+            display_name="H3 Lean Compare",
+            category="h3lean",
+            description="Shows how far an approximate mode moved a sample, for video and audio separately.",
+            is_output_node=True,
+            inputs=[
+                io.Latent.Input("reference", tooltip="The sample with dense, exact attention."),
+                io.Latent.Input("samples", tooltip="The same prompt, seed and steps in the mode to judge."),
+            ],
+            outputs=[io.String.Output(tooltip="The comparison as text. It is also written to the console.")],
+        )
+
+    @classmethod
+    def execute(cls, reference: dict[str, Any], samples: dict[str, Any]) -> io.NodeOutput:
+        from ...compare import describe_difference
+
+        text = describe_difference(samples["samples"].unbind(), reference["samples"].unbind())
+        logging.getLogger("h3lean").info("h3lean: %s", text)
+        return io.NodeOutput(text, ui=ui.PreviewText(text))
+
+
 class H3LeanExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [H3LeanModel, H3LeanSparse]
+        return [H3LeanModel, H3LeanSparse, H3LeanCompare]

@@ -96,6 +96,10 @@ def _host_attention(name: str, clip: Clip, device: torch.device) -> Any:
     if name == "int8":
         return get_attention_function("comfy_kitchen_int8")
     platform, prefix = Platform(device, torch.bfloat16, "kitchen"), synthetic.TEXT_TOKENS + clip.audio_tokens
-    sparse = sparse_attention(Sparse(min_tokens=0), platform, prefix + clip.video_tokens, [(0, prefix)]) if name == "sol" else None
+    sparse = (
+        sparse_attention(Sparse(min_tokens=0), platform, prefix + clip.video_tokens, [(0, prefix)])
+        if name == "sol"
+        else None
+    )
     run = (sparse or exact_attention(platform)).run
     return lambda q, k, v, *_, **__: run(*(each[0].transpose(0, 1) for each in (q, k, v)))[None]

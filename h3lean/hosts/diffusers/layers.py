@@ -24,7 +24,7 @@ def mlp_layers(ff: Any) -> MlpLayers:
 
 
 def _layer(module: Any, copied: bool = False) -> Layer:
-    weight = getattr(module, "weight", None)
+    weight: Any = getattr(module, "weight", None)
     if not _is_plain(module):
         return Layer.opaque(module, weight)
     # Offloading hooks move the weight when the block starts, so it is read only then.

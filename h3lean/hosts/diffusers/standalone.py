@@ -75,7 +75,10 @@ def _convert(name: str, tensor: Any) -> list[tuple[str, Any]]:
         name = "transformer_" + name
     if "qkv_proj" in name:
         inner = len(tensor) // 3
-        return [(name.replace("qkv_proj", f"to_{part}"), rows(slice(i * inner, (i + 1) * inner))) for i, part in enumerate("qkv")]
+        return [
+            (name.replace("qkv_proj", f"to_{part}"), rows(slice(i * inner, (i + 1) * inner)))
+            for i, part in enumerate("qkv")
+        ]
     if "ff.net.0" in name:  # diffusers has the gate second
         return [(name, rows(slice(len(tensor) // 2, None), slice(len(tensor) // 2)))]
     return [(name, tensor)]

@@ -1,0 +1,47 @@
+"""A host block's norm modules and AdaLN tables, turned into kernel operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.operands import Gate, Norm, Rotary, TokenRows
+
+
+@dataclass(frozen=True)
+class Modulation:
+    """What surrounds a sublayer: the norm before it and the gate after it."""
+
+    norm: Norm | None
+    gate: Gate
+
+    @classmethod
+    def neutral(cls, x: Tensor) -> Modulation:
+        return cls(None, Gate(x.new_ones(1, x.shape[1]), TokenRows.from_runs([(0, len(x), 0)], x)))
+
+    def norm_at(self, span: slice) -> Norm | None:
+        return self.norm[span] if self.norm else None
+
+
+def modulations(block: Any, temb: Tensor, rows: TokenRows, stream: Tensor, dtype: torch.dtype) -> list[Modulation]:
+    """Those of the attention and of the MLP. `dtype` is one that the norm modules take."""
+    tables, result = block.adaln_proj(temb), []
+    for norm, (shift, scale, gate) in ((block.norm1, tables[:3]), (block.norm2, tables[3:])):
+        gain = (1 + scale.float()) * _weight(norm, stream.device, dtype)
+        gain, shift, gate = (table.to(stream.dtype).contiguous() for table in (gain, shift, gate))
+        result.append(Modulation(Norm(gain, shift, norm.eps, rows), Gate(gate, rows)))
+    return result
+
+
+def rotary(norms: Sequence[Any], matrices: Tensor, dtype: torch.dtype) -> Rotary:
+    """From the norm modules of Q and K."""
+    return Rotary(torch.stack([_weight(norm, matrices.device, dtype) for norm in norms]), norms[0].eps, matrices)
+
+
+def _weight(norm: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Read by normalising a constant, so that the host applies its LoRAs and offloading."""
+    return norm(torch.full((1, *norm.normalized_shape), 1024.0, device=device, dtype=dtype))[0]

@@ -1,0 +1,123 @@
+"""A transformer block's forward, and what the blocks of one model share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from diffusers.models.transformers import transformer_minimax_h3 as h3
+from torch import Tensor
+
+from ...attention.choice import AttentionChoice
+from ...block.engine import Engine, Job
+from ...block.kernels import Kernels
+from ...block.modulation import modulations, rotary
+from ...block.schedule import Schedule
+from ...kernels.operands import TokenRows, rotation_matrices
+from ...settings import Settings
+from ..modules import has_hooks, is_patched
+from .layers import attention_layers, mlp_layers, users_attention
+
+
+def _has_foreign_attention(attn: Any) -> bool:
+    return (
+        type(attn.processor) is not h3.MiniMaxH3AttnProcessor
+        or is_patched(attn)
+        or any(map(has_hooks, (attn.norm_q, attn.norm_k)))
+    )
+
+
+def _is_observed(block: Any) -> bool:
+    """Whether a hook, such as a cache, may keep the block's input to compare it with the output."""
+    hooks = getattr(getattr(block, "_diffusers_hook", None), "hooks", ())
+    return has_hooks(block) or any("offload" not in name for name in hooks)
+
+
+class LeanTransformer:
+    """The state behind an optimized model, which holds it as `model.h3lean`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.engine = Engine(settings)
+        self.scheduler: Any = None
+        self.schedule: Schedule | None = None
+        self.choice: AttentionChoice | None = None
+        self.shared: tuple[Tensor, Any, TokenRows, Tensor] | None = None
+
+    @property
+    def report(self) -> str:
+        """The latest plan and the kernels that ran it, in one line."""
+        return self.engine.report
+
+    def choose_attention(self, kernels: Kernels, tokens: int, video_indices: Tensor, time: Tensor) -> AttentionChoice:
+        """`time` is the video's timestep, which is 1 - sigma."""
+        settings = self.engine.settings
+        if not settings.sparse:
+            return AttentionChoice(settings, kernels.platform, tokens, (), self.engine.note)
+        is_video = torch.zeros(tokens, dtype=torch.int32).index_fill_(0, video_indices.cpu(), 1)
+        edges = is_video.diff(prepend=is_video.new_ones(1), append=is_video.new_ones(1)).nonzero().view(-1, 2)
+        choice = AttentionChoice(settings, kernels.platform, tokens, edges.tolist(), self.engine.note)
+        # The schedule makes the same round trip, so that both are rounded alike.
+        sigmas = getattr(self.scheduler, "sigmas", None)
+        choice.at_step(float(1 - time.float()), None if sigmas is None else (1 - (1 - sigmas)).tolist())
+        return choice
+
+    def job(self, blocks: Any, kernels: Kernels, choice: AttentionChoice, batch: int, tokens: int) -> Job:
+        widths = kernels.widths
+        guests = (batch - 1) * widths.hidden  # the rest of the batch
+        if any(_has_foreign_attention(block.attn) for block in blocks):
+            guests += 2 * widths.hidden + 6 * widths.inner
+        if any(map(_is_observed, blocks)):
+            guests += 3 * batch * widths.hidden
+        return Job(
+            tokens,
+            [(attention_layers(block.attn), mlp_layers(block.ff)) for block in blocks],
+            kernels,
+            choice.all(users_attention(block.attn) for block in blocks),
+            guests * kernels.stream_dtype.itemsize,
+        )
+
+    def block(
+        self,
+        block: Any,
+        hidden_states: Tensor,
+        temb: Tensor,
+        adaln_indices: Tensor,
+        rotary_emb: tuple[Tensor, Tensor],
+        attention_mask: Tensor | None = None,
+    ) -> Tensor:
+        schedule, choice, attn = self.schedule, self.choice, block.attn
+        if (
+            schedule is None
+            or choice is None
+            or is_patched(block.ff)
+            or any(map(has_hooks, (block.norm1, block.norm2)))
+        ):
+            if choice:
+                choice.yield_to("a hook inside a block")
+            return type(block).forward(block, hidden_states, temb, adaln_indices, rotary_emb, attention_mask)
+
+        batch = hidden_states.clone() if _is_observed(block) else hidden_states.contiguous()
+        rows, matrices = self._rows_and_rotations(adaln_indices, rotary_emb)
+        dtype = schedule.kernels.platform.dtype
+        first, second = modulations(block, temb, rows, batch, dtype)
+
+        def attend(h: Tensor) -> Tensor:
+            return attn(h[None].to(dtype), rotary_emb, attention_mask)[0]
+
+        for x in batch:
+            if attention_mask is not None or _has_foreign_attention(attn):
+                choice.yield_to("a custom attention processor, hook or mask")
+                schedule.add_foreign_attention_(x, first, attend)
+            else:
+                turn = rotary((attn.norm_q, attn.norm_k), matrices, dtype)
+                attention = choice.pick(users_attention(attn), len(x))
+                schedule.add_attention_(x, x, attention_layers(attn), first, turn, attention)
+            schedule.add_mlp_(x, x, mlp_layers(block.ff), second)
+        return batch
+
+    def _rows_and_rotations(self, indices: Tensor, rotary_emb: tuple[Tensor, Tensor]) -> tuple[TokenRows, Tensor]:
+        """Converted once a forward, since every block gets the same tensors."""
+        if self.shared is None or self.shared[0] is not indices or self.shared[1] is not rotary_emb[0]:
+            cos, sin = (table[:, : table.shape[1] // 2] for table in rotary_emb)
+            self.shared = indices, rotary_emb[0], TokenRows.from_index(indices), rotation_matrices(cos, sin)
+        return self.shared[2:]
