@@ -69,6 +69,10 @@ def main(comfyui: Path, base: Path, output: Path) -> None:
     held = [hold(torch.cuda.mem_get_info()[0] - 8 * GIB), hold(2 * GIB)]
     logged: list[str] = []
     with serve(comfyui, base) as server:
+        # Even stock ComfyUI gives slightly different bits in the first prompt after loading a model.
+        start = time.perf_counter()
+        first = server.sample("full", LEAN, Clip(256, 256, 22), 1)
+        record("6 GiB, first prompt", {**first, "seconds_with_loading": round(time.perf_counter() - start, 1)})
         record("6 GiB, default clip", server.sample("full", LEAN, DEFAULT, 2))
         record("6 GiB, default clip, out of memory once", server.sample("full", LEAN, DEFAULT, 2, out_of_memory_at=2))
         record("6 GiB, 1344x768x362", server.sample("full", LEAN, Clip(1344, 768, 362), 1))

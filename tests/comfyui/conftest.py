@@ -9,10 +9,13 @@ from h3lean import synthetic
 from h3lean.hosts.comfyui import standalone
 
 
-@pytest.fixture(scope="session", autouse=True)
-def comfyui():
+def pytest_runtest_setup():
     if not os.environ.get("COMFYUI_PATH"):
         pytest.skip("set COMFYUI_PATH to a ComfyUI folder to run the host tests")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def comfyui():
     folder = Path(os.environ["COMFYUI_PATH"])
     standalone.import_comfyui(folder)
     return folder

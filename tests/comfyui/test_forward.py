@@ -1,8 +1,10 @@
 """The lean forward against stock ComfyUI's."""
 
+import inspect
+
 import pytest
 import torch
-from sampling import ROUNDING, blocks, engine, lean, sample, watch_rows
+from sampling import ROUNDING, blocks, conditioning, engine, lean, sample, watch_rows
 from support import CLIP, CUT, DEVICE, error, identical, miniature, randn
 
 import h3lean
@@ -232,3 +234,21 @@ def test_under_a_torch_compile_node(model):
     expected, patched = sample(model), lean(model, **CUT)
     set_torch_compile_wrapper(patched, backend="eager")
     assert error(sample(patched), expected) < ROUNDING
+
+
+def test_the_final_layer_slices_per_token_rows(model):
+    from h3lean.hosts.comfyui.forward import _final_layer
+
+    layer, x, t_emb = model.model.diffusion_model.final_layer, randn(5000, 256), randn(3, synthetic.TIME_WIDTH)
+    rows = torch.arange(5000, device=DEVICE) % 3
+    extra = (0.5, None, (12.0, 3.0))[: len(inspect.signature(layer.forward).parameters) - 4]
+    arguments = x, t_emb, (90, 5000, rows[90:]), (40, 90, rows[40:90]), *extra
+    assert error(_final_layer(layer, *arguments), layer(*arguments)) < ROUNDING
+
+
+def test_a_latent_without_audio_is_refused(model):
+    import comfy.sample
+
+    latent = torch.zeros(CLIP.video_shape)
+    with pytest.raises(h3lean.UnsupportedError, match="only one stream"):
+        comfy.sample.sample(lean(model), latent, 1, 1.0, "euler", "simple", conditioning(), conditioning(), latent)

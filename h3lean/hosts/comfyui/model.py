@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import comfy.model_base
 import comfy.model_management
 import comfy.utils
 import torch
@@ -63,9 +64,9 @@ class LeanModel:
         guider, shapes = executor.class_obj, kwargs.get("latent_shapes")
         if shapes is None:  # a custom guider; each step still plans for itself
             return executor(*args, **kwargs)
-        if len(shapes) < 2:
-            raise UnsupportedError("H3 samples audio and video together, but this latent holds only one stream.")
         patcher = guider.model_patcher
+        if len(shapes) < 2 and type(patcher.model) is comfy.model_base.MiniMaxH3:  # the image model needs no audio
+            raise UnsupportedError("H3 samples audio and video together, but this latent holds only one stream.")
         self.engine.start_run()
         layouts = [
             _layout(cond.get("cross_attn"), shapes, cond.get("minimax_keyframes"), cond.get("minimax_refs"))
@@ -97,8 +98,9 @@ class LeanModel:
             return executor(x, sigma, c_concat, c_crossattn, control, options, **kwargs)
 
         model, options = executor.class_obj, transformer_options or {}
-        patcher, shapes = model.current_patcher, kwargs.get("latent_shapes")
-        if patcher is None or shapes is None or comfy.model_management.in_training:
+        patcher, shapes = model.current_patcher, kwargs.get("latent_shapes") or [x.shape]
+        if patcher is None or comfy.model_management.in_training:
+            self.engine.note("this call is not part of sampling, so it runs the stock forward")
             return host_forward()
         payload = kwargs.get("minimax_payload") or {}
         layout = _layout(c_crossattn, shapes, payload.get("keyframes"), payload.get("refs"), payload.get("layout"))
@@ -112,9 +114,8 @@ class LeanModel:
                 return host_forward()
 
         denoised = self.engine.run(job, ComfyHost(patcher), forward)
-        video, audio = comfy.utils.unpack_latents(denoised, shapes)[:2]
         when = f"at step {step_at(level, levels) + 1} of {len(levels) - 1}" if levels else f"at sigma {level:.4g}"
-        require_finite({"video": video, "audio": audio}, when)
+        require_finite(dict(zip(("video", "audio"), comfy.utils.unpack_latents(denoised, shapes), strict=False)), when)
         return denoised
 
     def _job(self, patcher: Any, layout: Any, shapes: Any, options: dict[str, Any]) -> tuple[Job, AttentionChoice]:
@@ -145,9 +146,9 @@ def _stream_dtype(patcher: Any) -> torch.dtype:
 
 
 def _layout(text: Tensor | None, shapes: Any, keyframes: Any, refs: Any, cached: Any = None) -> Any:
-    (*_, frames, height, width), audio = shapes[0], shapes[1][-1]
+    (*_, frames, height, width), audio = shapes[0], shapes[1][-1] if len(shapes) > 1 else 0
     signature = (0 if text is None else text.shape[1], frames, 2 * ceil_div(height, 2), 2 * ceil_div(width, 2), audio)
-    if cached is not None and cached.signature == signature:
+    if cached is not None and cached.signature[:4] == signature[:4]:
         return cached
     return h3.PackedLayout(*signature, keyframes=keyframes, refs=refs)
 
