@@ -28,7 +28,7 @@ from h3lean.kernels.support import Platform
 from h3lean.synthetic import LOUD_CHANNELS, LOUD_GAINS, TEXT_TOKENS
 
 HEADS = 56
-ROUNDS = 5
+SUSTAIN_MS = 1800
 
 
 def inputs(clip: Clip, kind: str) -> Tensor:
@@ -61,12 +61,17 @@ def kernels(clip: Clip) -> dict[str, Attention]:
 
 
 def milliseconds(attention: Attention, qkv: Tensor) -> float:
-    start, stop = torch.cuda.Event(True), torch.cuda.Event(True)
-    start.record()
-    attention.run(*qkv.unbind(1))
-    stop.record()
-    stop.synchronize()
-    return start.elapsed_time(stop)
+    """Sustained: the card is at its power limit, and a short burst would inherit the previous kernel's clocks."""
+    times: list[float] = []
+    while sum(times) < SUSTAIN_MS:
+        start, stop = torch.cuda.Event(True), torch.cuda.Event(True)
+        start.record()
+        for _ in range(2):
+            attention.run(*qkv.unbind(1))
+        stop.record()
+        stop.synchronize()
+        times.append(start.elapsed_time(stop))
+    return statistics.mean(times[len(times) // 3 :]) / 2
 
 
 def errors(found: dict[str, Attention], clip: Clip, kind: str) -> dict[str, list[float]]:
@@ -89,12 +94,10 @@ def main(output: Path) -> None:
     results: dict[str, object] = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
     for clip in (Clip(864, 480, 124), Clip(1344, 768, 124)):
         found, qkv = kernels(clip), inputs(clip, "gaussian")
-        # In turns, so that all meet the same heat and clocks. The first round warms up.
-        rounds = [{name: milliseconds(each, qkv) for name, each in found.items()} for _ in range(ROUNDS + 1)][1:]
         by_kind = {kind: errors(found, clip, kind) for kind in ("gaussian", "outliers", "smooth")}
         rows, table = {}, [[f"{len(qkv):,} tokens", "ms", "TOPS", *(f"{kind}: audio, video" for kind in by_kind)]]
         for name, attention in found.items():
-            time = statistics.median(each[name] for each in rounds)
+            time = milliseconds(attention, qkv)
             rate = round(4 * HEADS * 128 * len(qkv) ** 2 / time / 1e9)
             own = {kind: each[name] for kind, each in by_kind.items()}
             rows[name] = {"kernel": attention.name, "ms": round(time, 2), "tops": rate, "audio_video_error": own}

@@ -74,16 +74,16 @@ def _round(
     table = tables + head * 512 + half
     low_mean, high_mean = tl.load(table)[None, :], tl.load(table + 64)[None, :]
     low_gain, high_gain = tl.load(table + 128)[None, :], tl.load(table + 192)[None, :]
-    dtype = x.dtype.element_ty
-    h = hadamard64(dtype)
+    # Rounding loud channels to bf16 again would cost as much as INT8 does. Normed, they are far inside float16's range.
+    h = hadamard64(tl.float16)
     blocks = 2 * tl.cdiv(tokens, 128)
     for block in range(tl.program_id(1) * BLOCKS, tl.minimum((tl.program_id(1) + 1) * BLOCKS, blocks)):
         rows = block * 64 + tl.arange(0, 64)
         inside = rows[:, None] < tokens
         wide_rows = tl.minimum(rows, tokens - 1).to(tl.int64)[:, None]
         source = x + wide_rows * stride + (head * 128 + half)[None, :]
-        low = tl.dot(((tl.load(source).to(tl.float32) - low_mean) * low_gain).to(dtype), h)
-        high = tl.dot(((tl.load(source + 64).to(tl.float32) - high_mean) * high_gain).to(dtype), h)
+        low = tl.dot(((tl.load(source).to(tl.float32) - low_mean) * low_gain).to(tl.float16), h)
+        high = tl.dot(((tl.load(source + 64).to(tl.float32) - high_mean) * high_gain).to(tl.float16), h)
         low, high = low + high, low - high
         peak = tl.max(larger(low, high).to(tl.int32, bitcast=True), 1)
         if PER_TOKEN:

@@ -98,25 +98,24 @@ def _try_matmul(device: torch.device) -> None:
     gate = Gate(sample(1, 768), TokenRows.from_runs([(0, 200, 0)], x))
     rotary = Rotary(sample(2, 128), 1e-5, rotation_matrices(*sample(2, 200, 48)))
 
-    def compare(kernel: Callable[..., Any], twin: Callable[..., Any], *operands: Any) -> None:
+    def result(function: Callable[..., None], width: int, *operands: Any) -> Tensor:
+        out = x[:, :width].clone()
         with torch.cuda.device(device):
-            results = []
-            for function in (kernel, twin):
-                out = x[:, :384].clone() if kernel is matmul.project_swiglu_ else x.clone()
-                function(out, *operands)
-                results.append(out)
-            _require_close(*results)
+            function(out, *operands)
+        return out
 
     cases = (
-        (matmul.project_swiglu_, matmul.project_swiglu_torch_, rows, w, True),
-        (matmul.project_heads_, matmul.project_heads_torch_, rows, w, rotary),
-        (matmul.project_residual_, matmul.project_residual_torch_, rows, w, gate),
-        (matmul.project_residual_, matmul.project_residual_torch_, runs, w, gate),
+        (matmul.project_swiglu_, matmul.project_swiglu_torch_, (384, rows, w, True)),
+        (matmul.project_heads_, matmul.project_heads_torch_, (768, rows, w, rotary)),
+        (matmul.project_residual_, matmul.project_residual_torch_, (768, rows, w, gate)),
+        (matmul.project_residual_, matmul.project_residual_torch_, (768, runs, w, gate)),
     )
     torch.cuda.synchronize(device)  # the threads use the default stream
     with ThreadPoolExecutor() as compilers:
-        for comparison in [compilers.submit(compare, *case) for case in cases]:
-            comparison.result()
+        results = [compilers.submit(result, kernel, *operands) for kernel, _, operands in cases]
+    torch.cuda.synchronize(device)
+    for actual, (_, twin, operands) in zip(results, cases, strict=True):
+        _require_close(actual.result(), result(twin, *operands))
 
 
 def _try_attention(device: torch.device, kind: str) -> None:

@@ -99,3 +99,16 @@ def test_sparse_attention(method, tokens):
     assert error(out, sparse_attention_torch(q, k, v, pattern, chosen)) < 0.016
     assert torch.equal(out[500:520], int8_flash(q, k, v)[500:520])
     assert torch.equal(out[:, 256:], int8_flash(q[:, 2:], k[:, 2:], v[:, 2:], pattern))
+
+
+def test_int8_attention_on_outliers_is_no_worse_than_kitchens():
+    from h3lean.attention.int8 import int8_attention
+    from h3lean.synthetic import LOUD_CHANNELS, LOUD_GAINS
+
+    qkv = randn(4000, 3, 8, 128)
+    qkv[:, 1] += randn(8, 128, seed=1)
+    qkv[:, 1, :, LOUD_CHANNELS] *= torch.tensor(LOUD_GAINS, device=DEVICE)
+    qkv[:, 0, :, LOUD_CHANNELS] *= 3
+    q, k, v = qkv.to(BF16).unbind(1)
+    ours, kitchens = (int8_attention(Platform(DEVICE, BF16, kernels)).run(q, k, v) for kernels in ("auto", "kitchen"))
+    assert error(ours, attention_reference(q, k, v)) < error(kitchens, attention_reference(q, k, v))
