@@ -98,7 +98,7 @@ def _try_matmul(device: torch.device) -> None:
     gate = Gate(sample(1, 768), TokenRows.from_runs([(0, 200, 0)], x))
     rotary = Rotary(sample(2, 128), 1e-5, rotation_matrices(*sample(2, 200, 48)))
 
-    def result(function: Callable[..., None], width: int, *operands: Any) -> Tensor:
+    def result(function: Any, width: int, *operands: Any) -> Tensor:
         out = x[:, :width].clone()
         with torch.cuda.device(device):
             function(out, *operands)
