@@ -13,6 +13,7 @@ from support import CLIP, CUT, DEVICE, TEXT_TOKENS, error, identical, miniature
 import h3lean
 from h3lean import Sparse, synthetic
 from h3lean.block.schedule import Schedule
+from h3lean.block.weights import is_quantized
 from h3lean.geometry import Clip
 from h3lean.hosts.diffusers.standalone import inputs, load, twin
 
@@ -190,3 +191,18 @@ def test_the_signature_and_the_class_are_unchanged(model):
     forward = type(model).forward
     assert inspect.signature(lean(model).forward) == inspect.signature(model.forward)
     assert type(model).forward is forward
+
+
+def test_layers_loaded_from_a_comfyui_file():
+    from diffusers.quantizers.comfy.utils import ComfyLinear, ComfyQuantizedTensor
+
+    model = load(miniature("int8"), torch.bfloat16)
+    expected = run(lean(model, **CUT))
+    for module in model.transformer_blocks.modules():
+        if is_quantized(weight := getattr(module, "weight", None)):
+            module.__class__ = ComfyLinear
+            loaded = ComfyQuantizedTensor(weight._qdata, weight._layout_cls, weight.params)
+            module.weight = torch.nn.Parameter(loaded, requires_grad=False)
+    optimized = lean(model, **CUT)
+    assert identical(run(optimized), expected)
+    assert "host's own code" not in optimized.h3lean.report
