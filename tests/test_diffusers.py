@@ -206,3 +206,11 @@ def test_layers_loaded_from_a_comfyui_file():
     optimized = lean(model, **CUT)
     assert identical(run(optimized), expected)
     assert "host's own code" not in optimized.h3lean.report
+
+
+def test_the_report_describes_the_latest_clip(model):
+    optimized, longer = lean(model, sparse=Sparse(steps="all", min_tokens=1000)), Clip(384, 384, 22)
+    for clip, tokens, dense in ((CLIP, "324", True), (longer, "1,122", False), (CLIP, "324", True)):
+        run(optimized, clip)
+        assert optimized.h3lean.report.startswith(f"{tokens} tokens")
+        assert ("stays dense" in optimized.h3lean.report) == dense

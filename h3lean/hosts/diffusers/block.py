@@ -39,6 +39,7 @@ class LeanTransformer:
     def __init__(self, settings: Settings) -> None:
         self.engine = Engine(settings)
         self.scheduler: Any = None
+        self._tokens = 0
         self.schedule: Schedule | None = None
         self.choice: AttentionChoice | None = None
         self.shared: tuple[Tensor, Any, TokenRows, Tensor] | None = None
@@ -47,6 +48,12 @@ class LeanTransformer:
     def report(self) -> str:
         """The latest plan and the kernels that ran it, in one line."""
         return self.engine.report
+
+    def start_forward(self, tokens: int) -> None:
+        """diffusers does not say when a run starts, so a new length counts as one."""
+        if tokens != self._tokens:
+            self._tokens = tokens
+            self.engine.start_run()
 
     def choose_attention(self, kernels: Kernels, tokens: int, video_indices: Tensor, time: Tensor) -> AttentionChoice:
         """`time` is the video's timestep, which is 1 - sigma."""

@@ -74,6 +74,7 @@ def lean_forward(
         ]
 
     lean = model.h3lean
+    lean.start_forward(tokens)
     settings = lean.engine.settings
     if model.transformer_blocks[0].norm1.weight.dtype == torch.float16:
         settings = dataclasses.replace(settings, precision="fp16")  # unprotected, H3 overflows it
