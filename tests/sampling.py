@@ -12,8 +12,8 @@ def conditioning(**extras):
     return [[synthetic.text_states(synthetic.MINIATURE.widths.hidden, TEXT_TOKENS), extras]]
 
 
-def sample(patcher, clip=CLIP, steps=1, mask=None, **extras):
-    return standalone.sample(patcher, clip, steps, conditioning(**extras), mask)
+def sample(patcher, clip=CLIP, steps=1, **extras):
+    return standalone.sample(patcher, clip, steps, conditioning(**extras))
 
 
 def lean(patcher, **settings):

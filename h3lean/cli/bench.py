@@ -19,7 +19,7 @@ from ..compare import relative_error
 from ..errors import DoesNotFitError, UnsupportedError
 from ..geometry import Clip
 from ..plan import GIB
-from .measure import StepMeter, print_table
+from .measure import StepMeter, native_dtype, print_table
 from .modes import MODES, Mode
 
 
@@ -39,13 +39,12 @@ def run(
         raise UnsupportedError(f"Cannot write {json}: the folder {json.parent} does not exist.")
     subject_class, host = _host(comfyui)
     device = torch.device("cuda")
-    dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
     setup = {"card": torch.cuda.get_device_name(), "host": host, **_versions(), "weights": weights, "blocks": blocks}
     print(", ".join(f"{name} {value}" for name, value in setup.items()), flush=True)
 
     tensors = synthetic.checkpoint(synthetic.Recipe(blocks=blocks, weights=weights), device)
     reference = subject_class(synthetic.in_float32(tensors), torch.float32) if error else None
-    subject = subject_class(tensors, dtype)
+    subject = subject_class(tensors, native_dtype(device))
     del tensors
     results = []
     for clip in clips:

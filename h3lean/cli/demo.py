@@ -10,7 +10,7 @@ from ..geometry import Clip, Widths
 from ..hosts.diffusers.standalone import DiffusersSubject
 from ..plan import MIB
 from ..settings import Settings
-from .measure import StepMeter, print_table
+from .measure import StepMeter, native_dtype, print_table
 
 WIDTHS = Widths(hidden=512, heads=8, ffn=1536)
 STEPS = 2
@@ -18,8 +18,7 @@ STEPS = 2
 
 def run() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = torch.bfloat16 if native_bf16 else torch.float32
+    dtype = native_dtype(device)
     clip = Clip(1344, 768, 124) if device.type == "cuda" else Clip(512, 320, 73)
     # So small a model would fit in one piece, so the demo asks for the cuts that a real one gets.
     settings = Settings(heads_per_group=2, chunk_tokens=8192 if device.type == "cuda" else 512)

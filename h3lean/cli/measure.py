@@ -70,6 +70,12 @@ def _storages(tree: Any) -> dict[int, torch.UntypedStorage]:
     }
 
 
+def native_dtype(device: torch.device) -> torch.dtype:
+    """What ComfyUI would run H3 in on this device."""
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 else torch.float32
+
+
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in itertools.zip_longest(*rows, fillvalue="")]
     for first, *rest in rows:

@@ -42,7 +42,7 @@ def load(stored: dict[str, Tensor], dtype: torch.dtype) -> Any:
     return patcher
 
 
-def sample(patcher: Any, clip: Clip, steps: int, conditioning: Any = None, mask: Any = None) -> list[Tensor]:
+def sample(patcher: Any, clip: Clip, steps: int, conditioning: Any = None) -> list[Tensor]:
     """The video and audio latents after `steps` Euler steps from fixed noise."""
     import comfy.nested_tensor
     import comfy.sample
@@ -56,7 +56,7 @@ def sample(patcher: Any, clip: Clip, steps: int, conditioning: Any = None, mask:
     guider.inner_set_conds({"positive": conditioning})
     noise, sampler = comfy.sample.prepare_noise(latent, 0), comfy.samplers.sampler_object("euler")
     with torch.inference_mode():
-        return guider.sample(noise, latent, sampler, sigmas, mask, disable_pbar=True, seed=0).unbind()
+        return guider.sample(noise, latent, sampler, sigmas, disable_pbar=True, seed=0).unbind()
 
 
 class ComfySubject:
