@@ -1,13 +1,13 @@
-"""Node schemas. The engine is imported when a node first runs, to keep start-up short."""
+"""The nodes that change how a model samples."""
 
 from __future__ import annotations
 
 import logging
 from typing import Any
 
-from comfy_api.latest import ComfyExtension, io, ui
+from comfy_api.latest import io, ui
 
-from ...settings import CHOICES, Settings, Sparse
+from ....settings import CHOICES, Settings, Sparse
 
 
 def _choice(name: str, tooltip: str, **options: Any) -> Any:
@@ -83,7 +83,7 @@ class H3LeanModel(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        from .model import make_lean
+        from ..model import make_lean
 
         return io.NodeOutput(make_lean(model, **settings))
 
@@ -130,7 +130,7 @@ class H3LeanSparse(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **sparse: Any) -> io.NodeOutput:
-        from .model import make_lean
+        from ..model import make_lean
 
         return io.NodeOutput(make_lean(model, sparse=Sparse(**sparse)))
 
@@ -153,13 +153,11 @@ class H3LeanCompare(io.ComfyNode):
 
     @classmethod
     def execute(cls, reference: dict[str, Any], samples: dict[str, Any]) -> io.NodeOutput:
-        from ...compare import describe_difference
+        from ....compare import describe_difference
 
         text = describe_difference(samples["samples"].unbind(), reference["samples"].unbind())
         logging.getLogger("h3lean").info("h3lean: %s", text)
         return io.NodeOutput(text, ui=ui.PreviewText(text))
 
 
-class H3LeanExtension(ComfyExtension):
-    async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [H3LeanModel, H3LeanSparse, H3LeanCompare]
+NODES = [H3LeanModel, H3LeanSparse, H3LeanCompare]

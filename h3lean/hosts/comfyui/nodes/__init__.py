@@ -1,0 +1,12 @@
+"""Node schemas. The engine is imported when a node first runs, to keep start-up short."""
+
+from __future__ import annotations
+
+from comfy_api.latest import ComfyExtension, io
+
+from . import sampling
+
+
+class H3LeanExtension(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [*sampling.NODES]
