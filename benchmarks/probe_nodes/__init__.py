@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from .vaes import ProbeVAELoader
+
 STEPS: list[dict[str, float]] = []
 
 
@@ -63,4 +65,4 @@ class ProbeResult:
         return {"ui": {"result": [{"sha256": digest, "sample": sample, "steps": list(STEPS)}]}}
 
 
-NODE_CLASS_MAPPINGS = {"ProbeInputs": ProbeInputs, "ProbeResult": ProbeResult}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (ProbeInputs, ProbeResult, ProbeVAELoader)}
