@@ -21,4 +21,4 @@ def test_kernels_compile_once_for_all_lengths(capability):
     assert [kernel["name"] for kernel in result["kernels"][len(result["kernels"]) - result["recompiled"] :]] == []
     assert max(kernel["shared"] for kernel in result["kernels"]) <= SHARED_MEMORY_KIB[capability] * 1024
     if capability == 90:
-        assert {"_matmul", "_flash"} <= {kernel["name"] for kernel in result["kernels"] if kernel["wgmma"]}
+        assert {"matmul", "_flash"} <= {kernel["name"] for kernel in result["kernels"] if kernel["wgmma"]}

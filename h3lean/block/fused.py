@@ -1,17 +1,14 @@
-"""A block's operations on Hopper with ConvRot INT8 weights: our own kernels throughout."""
+"""A block's operations on Hopper with ConvRot INT8 or 16-bit weights: our own kernels throughout."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from ..kernels import matmul, quantize
+from ..kernels import matmul, modulate, quantize
+from ..kernels.matmul import Operand
 from ..kernels.operands import Gate, Norm, Quantized, Rotary
-from .weights import Linear
-
-
-def _plain(linear: Linear) -> Quantized:
-    return Quantized(*linear.weight.layout_cls.get_plain_tensors(linear.weight))
+from .weights import Linear, is_quantized
 
 
 class FusedOps:
@@ -19,27 +16,50 @@ class FusedOps:
     # nothing here. Using it always makes the result independent of free memory.
     always_compact = True
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: torch.dtype, int8: bool = True) -> None:
+        self.dtype, self.int8 = dtype, int8
 
-    def prepare(self, x: Tensor, norm: Norm | None) -> Quantized:
-        return quantize.quantize_rows(x, norm)
+    def prepare(self, x: Tensor, norm: Norm | None) -> Operand:
+        if self.int8:
+            return quantize.quantize_rows(x, norm)
+        return modulate.modulate(x, norm, self.dtype) if norm else x
 
-    def project_heads(self, x: Quantized, qkv: Linear, rotary: Rotary, out: Tensor | None) -> Tensor:
-        if out is None:
-            out = x.values.new_empty(len(x.values), len(qkv.weight), dtype=self.dtype)
-        matmul.project_heads_(out, x, _plain(qkv), rotary)
+    def project_heads(
+        self, x: Operand, qkv: Linear, rotary: Rotary, out: Tensor | None, interleaved: bool = False
+    ) -> Tensor:
+        out = self._empty(x, len(qkv.weight)) if out is None else out
+        matmul.project_heads_(out, x, self._weight(qkv), rotary, qkv.bias, interleaved)
         return out
 
     def compact_(self, out: Quantized, x: Tensor) -> None:
         quantize.quantize_runs_(out, x)
 
-    def add_projection_(self, stream: Tensor, x: Quantized, linear: Linear, gate: Gate) -> None:
-        matmul.project_residual_(stream, x, _plain(linear), gate)
+    def add_projection_(self, stream: Tensor, x: Operand, linear: Linear, gate: Gate) -> None:
+        # The kernel's stages have no room for a float32 stream.
+        out = stream if stream.dtype == self.dtype else torch.zeros_like(stream, dtype=self.dtype)
+        matmul.project_residual_(out, x, self._weight(linear), gate, linear.bias)
+        if out is not stream:
+            stream += out
 
     def add_mlp_(
-        self, stream: Tensor, x: Quantized, expand: Linear, contract: Linear, gate_first: bool, gate: Gate
+        self, stream: Tensor, x: Operand, expand: Linear, contract: Linear, gate_first: bool, gate: Gate
     ) -> None:
-        hidden = stream.new_empty(len(stream), len(expand.weight) // 2)
-        matmul.project_swiglu_(hidden, x, _plain(expand), gate_first)
-        self.add_projection_(stream, quantize.quantize_rows(hidden), contract, gate)
+        self.add_contraction_(stream, self.expand(x, expand, gate_first), contract, gate_first, gate)
+
+    def expand(self, x: Operand, linear: Linear, gate_first: bool) -> Tensor:
+        hidden = self._empty(x, len(linear.weight) // 2)
+        matmul.project_swiglu_(hidden, x, self._weight(linear), gate_first, linear.bias)
+        return hidden
+
+    def add_contraction_(self, stream: Tensor, x: Tensor, contract: Linear, gate_first: bool, gate: Gate) -> None:
+        self.add_projection_(stream, self.prepare(x, None), contract, gate)
+
+    def _weight(self, linear: Linear) -> Operand:
+        weight = linear.weight
+        if self.int8:
+            return Quantized(*weight.layout_cls.get_plain_tensors(weight))
+        return (weight.dequantize() if is_quantized(weight) else weight).contiguous()
+
+    def _empty(self, x: Operand, width: int) -> Tensor:
+        rows = x.values if isinstance(x, Quantized) else x
+        return rows.new_empty(len(rows), width, dtype=self.dtype)

@@ -31,7 +31,7 @@ def modulations(block: Any, temb: Tensor, rows: TokenRows, stream: Tensor, dtype
     """Those of the attention and of the MLP. `dtype` is one that the norm modules take."""
     tables, result = block.adaln_proj(temb), []
     for norm, (shift, scale, gate) in ((block.norm1, tables[:3]), (block.norm2, tables[3:])):
-        gain = (1 + scale.float()) * _weight(norm, stream.device, dtype)
+        gain = (1 + scale.float()) * norm_weight(norm, stream.device, dtype)
         gain, shift, gate = (table.to(stream.dtype).contiguous() for table in (gain, shift, gate))
         result.append(Modulation(Norm(gain, shift, norm.eps, rows), Gate(gate, rows)))
     return result
@@ -39,9 +39,9 @@ def modulations(block: Any, temb: Tensor, rows: TokenRows, stream: Tensor, dtype
 
 def rotary(norms: Sequence[Any], matrices: Tensor, dtype: torch.dtype) -> Rotary:
     """From the norm modules of Q and K."""
-    return Rotary(torch.stack([_weight(norm, matrices.device, dtype) for norm in norms]), norms[0].eps, matrices)
+    return Rotary(torch.stack([norm_weight(norm, matrices.device, dtype) for norm in norms]), norms[0].eps, matrices)
 
 
-def _weight(norm: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+def norm_weight(norm: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Read by normalising a constant, so that the host applies its LoRAs and offloading."""
     return norm(torch.full((1, *norm.normalized_shape), 1024.0, device=device, dtype=dtype))[0]

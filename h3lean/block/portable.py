@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..geometry import ROTATION
 from ..kernels import modulate, residual, swiglu
-from ..kernels.operands import Gate, Norm, Quantized, Rotary
+from ..kernels.operands import Gate, Norm, Quantized, Rotary, split_heads
 from .weights import Linear, Projection, is_convrot, is_int8
 
 # The results of out_proj and fc2 pass float16's range. Protected, their inputs
@@ -31,9 +31,11 @@ class PortableOps:
     def prepare(self, x: Tensor, norm: Norm | None) -> Tensor:
         return self._modulate(x, norm, self.dtype) if norm else x.to(self.dtype)
 
-    def project_heads(self, x: Tensor, qkv: Projection, rotary: Rotary, out: Tensor | None) -> Tensor:
+    def project_heads(
+        self, x: Tensor, qkv: Projection, rotary: Rotary, out: Tensor | None, interleaved: bool = False
+    ) -> Tensor:
         out = qkv(x) if out is None else out.copy_(qkv(x))
-        q, k, _ = out.view(1, len(out), 3, -1, rotary.weights.shape[1]).unbind(2)
+        q, k, _ = split_heads(out[None], rotary.weights.shape[1], interleaved)
         matrices, turning = rotary.matrices[None, :, None], 2 * rotary.matrices.shape[1]
         comfy_kitchen.rms_rope_split_half_(q, k, matrices, *rotary.weights, epsilon=rotary.eps, rot_dim=turning)
         return out
@@ -62,20 +64,27 @@ class PortableOps:
     def add_mlp_(
         self, stream: Tensor, x: Tensor, expand: Projection, contract: Projection, gate_first: bool, gate: Gate
     ) -> None:
+        self.add_contraction_(stream, expand(x), contract, gate_first, gate)
+
+    def expand(self, x: Tensor, linear: Projection, gate_first: bool) -> Tensor:
+        return linear(x)
+
+    def add_contraction_(self, stream: Tensor, x: Tensor, contract: Projection, gate_first: bool, gate: Gate) -> None:
         if self.protected:
-            update, gate = contract(self._swiglu(expand(x), gate_first, 1 / FC2_HEADROOM)), gate.times(FC2_HEADROOM)
+            update, gate = contract(self._swiglu(x, gate_first, 1 / FC2_HEADROOM)), gate.times(FC2_HEADROOM)
         elif gate_first and isinstance(contract, Linear) and is_int8(contract.weight):
             params = contract.weight.params
             update = comfy_kitchen.int8_linear(
-                expand(x),
+                x,
                 *TensorWiseINT8Layout.get_plain_tensors(contract.weight),
+                bias=contract.bias,
                 out_dtype=x.dtype,
                 convrot=params.convrot,
                 convrot_groupsize=params.convrot_groupsize,
                 input_act="swiglu",
             )
         else:
-            update = contract(self._swiglu(expand(x), gate_first))
+            update = contract(self._swiglu(x, gate_first))
         self.add_gated_(stream, update, gate)
 
 

@@ -34,13 +34,14 @@ PER_ROW_FIELDS = ("scale", "block_scale", "s_channel")
 
 @dataclass(frozen=True)
 class Linear:
-    """A bias-free layer's borrowed weight: floats, or a comfy-kitchen tensor that dispatches its own product."""
+    """A layer's borrowed weight: floats, or a comfy-kitchen tensor that dispatches its own product."""
 
     weight: Any
     quantize_input: Callable[[Tensor], Tensor] | None = None
+    bias: Tensor | None = None  # only the VAE's layers have one
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(self.quantize_input(x) if self.quantize_input else x, self.weight)
+        return functional.linear(self.quantize_input(x) if self.quantize_input else x, self.weight, self.bias)
 
     @functools.cached_property
     def input_halves(self) -> list[tuple[slice, Linear]]:
@@ -123,7 +124,9 @@ def select_heads(qkv: Sequence[Projection], columns: slice, inner: int) -> Proje
     rows = [slice(start + columns.start, start + columns.stop) for start in starts]
     linears = [each for each in qkv if isinstance(each, Linear) and is_sliceable(each.weight)]
     if len(linears) == len(qkv) and len({type(each.weight) for each in linears}) == 1:
-        return dataclasses.replace(linears[0], weight=stack_rows([each.weight for each in linears], rows))
+        weight = stack_rows([each.weight for each in linears], rows)
+        bias = None if linears[0].bias is None else stack_rows([each.bias for each in linears], rows)
+        return dataclasses.replace(linears[0], weight=weight, bias=bias)
 
     def project_all_then_select(x: Tensor) -> Tensor:
         return torch.cat([result[:, span] for result in (each(x) for each in qkv) for span in rows], dim=1)

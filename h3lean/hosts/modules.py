@@ -1,8 +1,24 @@
-"""Telling an untouched torch module from one that somebody patched."""
+"""Standing in for a torch module's methods, and telling when somebody else has."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Shadow a method on one instance."""
+    previous = vars(owner).get(name)
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        if previous is None:
+            del vars(owner)[name]
+        else:
+            vars(owner)[name] = previous
 
 
 def has_own_forward(module: Any) -> bool:

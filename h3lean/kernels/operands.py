@@ -88,6 +88,13 @@ def rotation_matrices(cos: Tensor, sin: Tensor) -> Tensor:
     return torch.stack([cos, -sin, sin, cos], dim=2).unflatten(2, (2, 2))
 
 
+def split_heads(qkv: Tensor, head_dim: int, interleaved: bool) -> tuple[Tensor, ...]:
+    """Q, K and V as `[..., heads, head_dim]` views of a projection."""
+    if interleaved:
+        return qkv.unflatten(-1, (-1, 3, head_dim)).unbind(-2)
+    return qkv.unflatten(-1, (3, -1, head_dim)).unbind(-3)
+
+
 @dataclass(frozen=True)
 class Quantized:
     """Rotated INT8 rows, with one float32 scale for each row or for each rotation in a row."""

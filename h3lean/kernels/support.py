@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from . import language
+from .bounded import bounded_attention, bounded_attention_torch
 from .modulate import modulate, modulate_torch
-from .operands import Gate, Norm, Rotary, TokenRows, rotation_matrices
+from .operands import Gate, Norm, Rotary, TokenRows, rotation_matrices, split_heads
 from .quantize import quantize_torch
 from .routing import Pattern, sparse_attention_torch
 
@@ -28,7 +29,7 @@ class Platform:
     device: torch.device
     dtype: torch.dtype  # that the products compute in
     kernels: str = "auto"
-    usual_heads: bool = True  # 128 channels, of which RoPE turns 96
+    usual_heads: bool = True  # 128 channels, or 64 in the VAE, of which RoPE turns three quarters
 
     def why_no_triton(self) -> str | None:
         return "kernels=no_triton" if self.kernels == "no_triton" else _failure(_try_triton, self.device, self.dtype)
@@ -40,12 +41,16 @@ class Platform:
         """`kind` is exact, int8 or sparse."""
         return self._why_no_hopper() or _failure(_try_attention, self.device, kind)
 
-    def _why_no_hopper(self) -> str | None:
+    def why_no_hopper_decoder(self, int8: bool) -> str | None:
+        reason = self._why_no_hopper((torch.float16, torch.bfloat16))
+        return reason or _failure(_try_decoder, self.device, self.dtype, int8)
+
+    def _why_no_hopper(self, dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,)) -> str | None:
         if self.kernels != "auto":
             return f"kernels={self.kernels}"
         if self.device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(self.device) != (9, 0):
             return "this is no Hopper card"
-        if self.dtype != torch.bfloat16:
+        if self.dtype not in dtypes:
             return f"the model computes in {self.dtype}"
         return self.why_no_triton() if self.usual_heads else "the model has unusual heads"
 
@@ -89,31 +94,44 @@ def _try_triton(device: torch.device, dtype: torch.dtype) -> None:
 
 
 def _try_matmul(device: torch.device) -> None:
-    from . import matmul
-
     logger.info("h3lean: loading the Hopper matrix kernels; the first time, they compile")
     sample = _sampler(device)
     x, w = sample(200, 768), quantize_torch(sample(768, 768) / 32)
-    rows, runs = quantize_torch(x), quantize_torch(x, scales=3)
-    gate = Gate(sample(1, 768), TokenRows.from_runs([(0, 200, 0)], x))
     rotary = Rotary(sample(2, 128), 1e-5, rotation_matrices(*sample(2, 200, 48)))
+    _try_tails(x, [quantize_torch(x), quantize_torch(x, scales=3)], w, rotary, None)
+
+
+def _try_decoder(device: torch.device, dtype: torch.dtype, int8: bool) -> None:
+    logger.info("h3lean: loading the Hopper VAE kernels; the first time, they compile")
+    sample = _sampler(device, dtype)
+    x, w = sample(200, 768), sample(768, 768) / 32
+    rotary = Rotary(sample(2, 64).float(), 1e-5, rotation_matrices(*sample(2, 200, 24)))
+    _try_tails(x, [quantize_torch(x) if int8 else x], quantize_torch(w) if int8 else w, rotary, sample(768))
+    q, k, v = split_heads(x[None] / 4, 64, interleaved=True)
+    with torch.cuda.device(device):
+        _require_close(bounded_attention(q, k, v), bounded_attention_torch(q, k, v))
+
+
+def _try_tails(stream: Tensor, inputs: list[Any], w: Any, rotary: Rotary, bias: Tensor | None) -> None:
+    from . import matmul
+
+    gate = Gate(stream[:1], TokenRows.from_runs([(0, len(stream), 0)], stream))
 
     def result(function: Any, width: int, *operands: Any) -> Tensor:
-        out = x[:, :width].clone()
-        with torch.cuda.device(device):
-            function(out, *operands)
+        out = stream[:, :width].clone()
+        with torch.cuda.device(stream.device):
+            function(out, *operands, bias)
         return out
 
     cases = (
-        (matmul.project_swiglu_, matmul.project_swiglu_torch_, (384, rows, w, True)),
-        (matmul.project_heads_, matmul.project_heads_torch_, (768, rows, w, rotary)),
-        (matmul.project_residual_, matmul.project_residual_torch_, (768, rows, w, gate)),
-        (matmul.project_residual_, matmul.project_residual_torch_, (768, runs, w, gate)),
+        (matmul.project_swiglu_, matmul.project_swiglu_torch_, (384, inputs[0], w, True)),
+        (matmul.project_heads_, matmul.project_heads_torch_, (768, inputs[0], w, rotary)),
+        *((matmul.project_residual_, matmul.project_residual_torch_, (768, x, w, gate)) for x in inputs),
     )
-    torch.cuda.synchronize(device)  # the threads use the default stream
+    torch.cuda.synchronize(stream.device)  # the threads use the default stream
     with ThreadPoolExecutor() as compilers:
         results = [compilers.submit(result, kernel, *operands) for kernel, _, operands in cases]
-    torch.cuda.synchronize(device)
+    torch.cuda.synchronize(stream.device)
     for actual, (_, twin, operands) in zip(results, cases, strict=True):
         _require_close(actual.result(), result(twin, *operands))
 

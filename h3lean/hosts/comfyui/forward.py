@@ -20,25 +20,11 @@ from ...block.edges import DeferredRows, edge_chunks
 from ...block.modulation import Modulation, modulations, rotary
 from ...block.schedule import Schedule
 from ...kernels.operands import TokenRows
-from ..modules import has_hooks, has_own_forward, is_patched
+from ..modules import has_hooks, has_own_forward, is_patched, replaced
 from .attention import users_attention
 from .layers import attention_layers, mlp_layers
 
 BLOCK_PATCH = "another node's patch on the blocks"
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Shadow a method on one instance."""
-    previous = vars(owner).get(name)
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        if previous is None:
-            del vars(owner)[name]
-        else:
-            vars(owner)[name] = previous
 
 
 def keeps_host_block(block: Any) -> bool:

@@ -18,18 +18,19 @@ from ..modules import is_patched
 
 
 def attention_layers(attn: Any, device: torch.device, dtype: torch.dtype) -> AttentionLayers:
-    qkv, out = (_layer(module, device, dtype) for module in (attn.qkv_proj, attn.out_proj))
+    qkv, out = (lend(module, device, dtype) for module in (attn.qkv_proj, attn.out_proj))
     return AttentionLayers((qkv,), out, attn.heads, attn.head_dim)
 
 
 def mlp_layers(mlp: Any, device: torch.device, dtype: torch.dtype) -> MlpLayers:
-    return MlpLayers(_layer(mlp.fc1, device, dtype), _layer(mlp.fc2, device, dtype), gate_first=True)
+    return MlpLayers(lend(mlp.fc1, device, dtype), lend(mlp.fc2, device, dtype), gate_first=True)
 
 
-def _layer(module: Any, device: torch.device, dtype: torch.dtype) -> Layer:
+def lend(module: Any, device: torch.device, dtype: torch.dtype, in_vae: bool = False) -> Layer:
+    """The VAE's blocks add biases, and return each weight before they borrow the next."""
     weight: Any = getattr(module, "weight", None)
     float_bytes = module.in_features * module.out_features * dtype.itemsize
-    if not _is_plain(module) or route_of(weight) is Route.OPAQUE:
+    if not _is_plain(module) or route_of(weight) is Route.OPAQUE or not (in_vae or module.bias is None):
         return Layer.opaque(module, weight, float_bytes)
 
     stays_quantized = _stays_quantized(module, dtype)
@@ -41,7 +42,7 @@ def _layer(module: Any, device: torch.device, dtype: torch.dtype) -> Layer:
     else:
         copy_bytes = weight.nbytes if off_device and not hasattr(module, "_v") else 0
     route = route_of(weight) if stays_quantized else Route.WEIGHTS
-    return Layer(lambda: _borrow(module, device, dtype), route, is_convrot(weight), copy_bytes)
+    return Layer(lambda: _borrow(module, device, dtype, alone=in_vae), route, is_convrot(weight), copy_bytes)
 
 
 def _is_plain(module: Any) -> bool:
@@ -52,7 +53,6 @@ def _is_plain(module: Any) -> bool:
     )
     return (
         known
-        and module.bias is None
         and not is_patched(module)
         and not getattr(module, "comfy_force_forward", False)
         and getattr(module, "pre_quant_scale", None) is None
@@ -72,24 +72,25 @@ def _quantizes_input(module: Any) -> bool:
 
 
 @contextmanager
-def _borrow(module: Any, device: torch.device, dtype: torch.dtype) -> Iterator[Linear]:
+def _borrow(module: Any, device: torch.device, dtype: torch.dtype, alone: bool) -> Iterator[Linear]:
     quantized = _stays_quantized(module, dtype)
     # Unless it was prefetched, a streamed weight lands in a staging buffer that the next cast reuses.
-    staged = module.weight.device != device and not hasattr(module, "_prefetch")
+    staged = not alone and module.weight.device != device and not hasattr(module, "_prefetch")
     quantize_input = _input_quantizer(module, device) if quantized and _quantizes_input(module) else None
     with comfy.ops.CastBiasWeightContext(
         module,
         device=device,
         dtype=module.weight.dtype if quantized else dtype,
+        bias_dtype=dtype,
         offloadable=True,
         compute_dtype=dtype,
         want_requant=quantized,
-    ) as (weight, _):
+    ) as (weight, bias):
         if is_quantized(weight) and not quantized:
             weight = weight.dequantize()
         elif staged:
             weight = weight.clone()
-        linear = Linear(weight.to(dtype), quantize_input)
+        linear = Linear(weight.to(dtype), quantize_input, bias)
         if not staged:
             yield linear
     if staged:

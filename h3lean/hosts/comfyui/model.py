@@ -22,8 +22,9 @@ from ...block.schedule import Schedule
 from ...errors import UnsupportedError
 from ...geometry import Clip, Widths, ceil_div
 from ...settings import Settings
+from ..modules import replaced
 from .attention import users_attention
-from .forward import LeanForward, has_foreign_attention, keeps_host_block, replaced
+from .forward import LeanForward, has_foreign_attention, keeps_host_block
 from .layers import attention_layers, mlp_layers
 from .memory import ComfyHost
 

@@ -15,27 +15,30 @@ from ..modules import is_patched
 
 def attention_layers(attn: Any) -> AttentionLayers:
     projections = (attn.to_qkv,) if attn.fused_projections else (attn.to_q, attn.to_k, attn.to_v)
-    qkv = tuple(_layer(module, copied=len(projections) > 1) for module in projections)
-    return AttentionLayers(qkv, _layer(attn.to_out[0]), attn.heads, attn.head_dim)
+    qkv = tuple(lend(module, copied=len(projections) > 1) for module in projections)
+    return AttentionLayers(qkv, lend(attn.to_out[0]), attn.heads, attn.head_dim)
 
 
 def mlp_layers(ff: Any) -> MlpLayers:
-    return MlpLayers(_layer(ff.net[0].proj), _layer(ff.net[2]), gate_first=False)
+    return MlpLayers(lend(ff.net[0].proj), lend(ff.net[2]), gate_first=False)
 
 
-def _layer(module: Any, copied: bool = False) -> Layer:
+def lend(module: Any, copied: bool = False, in_vae: bool = False) -> Layer:
     weight: Any = getattr(module, "weight", None)
-    if not _is_plain(module):
+    if not _is_plain(module) or not (in_vae or module.bias is None):
         return Layer.opaque(module, weight)
     # Offloading hooks move the weight when the block starts, so it is read only then.
     return Layer(
-        lambda: nullcontext(Linear(module.weight)), route_of(weight), is_convrot(weight), weight.nbytes if copied else 0
+        lambda: nullcontext(Linear(module.weight, bias=module.bias)),
+        route_of(weight),
+        is_convrot(weight),
+        weight.nbytes if copied else 0,
     )
 
 
 def _is_plain(module: Any) -> bool:
     is_linear = type(module) is nn.Linear or type(module).__name__ == "ComfyLinear"
-    if not is_linear or module.bias is not None or is_patched(module):
+    if not is_linear or is_patched(module):
         return False
     weight = module.weight
     return not is_quantized(weight) or (
