@@ -2,15 +2,49 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from .errors import DoesNotFitError, H3LeanError, NonFiniteError, UnsupportedError
+from .errors import CheckpointError, DoesNotFitError, H3LeanError, NonFiniteError, UnsupportedError
 from .settings import Settings, Sparse
 
-__all__ = ["DoesNotFitError", "H3LeanError", "NonFiniteError", "Sparse", "UnsupportedError", "optimize"]
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from torch import Tensor
+
+    from .store.latent import Latent
+
+__all__ = [
+    "CheckpointError",
+    "DoesNotFitError",
+    "H3LeanError",
+    "NonFiniteError",
+    "Sparse",
+    "UnsupportedError",
+    "load_latent",
+    "optimize",
+    "save_latent",
+]
 __version__ = "0.1.0"
 
 Module = TypeVar("Module")
+
+
+def save_latent(path: str | Path, video: Tensor, audio: Tensor | None = None, **details: Any) -> Path:
+    """Write a normalised latent, video `[B, 24, T, H/16, W/16]` and audio `[B, 32, 2, A]`, whole or not at all.
+
+    The keywords are `video_mask`, `audio_mask`, `segment`, `label` and `origin`, a dictionary of JSON values.
+    """
+    from .store import latent
+
+    return latent.save(path, latent.Latent(video, audio, **details))
+
+
+def load_latent(path: str | Path, *, segment: int = 0, expected_frames: int = 0) -> Latent:
+    """Read and check a file of ours or of Myang's, onto the CPU. A `segment` or `expected_frames` of 0 takes any."""
+    from .store import latent
+
+    return latent.load(path, segment, expected_frames)
 
 
 def optimize(module: Module, *, scheduler: Any = None, **settings: Any) -> Module:

@@ -15,3 +15,7 @@ class DoesNotFitError(H3LeanError):
 
 class NonFiniteError(H3LeanError):
     """The model produced NaN or infinity."""
+
+
+class CheckpointError(H3LeanError):
+    """A latent or a cached value that cannot be saved or loaded."""

@@ -1,0 +1,1 @@
+"""Latents and conditioning on disk."""

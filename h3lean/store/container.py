@@ -1,0 +1,116 @@
+"""A safetensors file with a JSON record and a checksum: written whole, and read with suspicion."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..errors import CheckpointError
+from ..files import stamp, written_whole
+
+VERSION = 1
+RECORD, CHECKSUM = "h3lean", "h3lean_checksum"
+HEADER_LIMIT = 4 << 20
+RECORD_LIMIT = HEADER_LIMIT // 4  # quoting it in the header can double it
+
+
+def write(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:
+    text = json.dumps({"version": VERSION, **record})
+    if len(text) > RECORD_LIMIT:
+        raise CheckpointError(f"{path} was not saved: its description is longer than {RECORD_LIMIT:,} characters.")
+    stored = _separate(tensors)
+    try:
+        with written_whole(path) as temporary:
+            save_file(stored, temporary, {RECORD: text, CHECKSUM: _checksum(stored, text)})
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"{path} was not saved: {error}") from error
+
+
+def read(path: Path, mark: str) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
+    """Tensors in RAM, and the record if we wrote the file. One without a tensor named `mark` is refused unread."""
+    while True:
+        before = stamp(path)
+        try:
+            return _read(path, mark)
+        except (CheckpointError, SafetensorError, OSError, RuntimeError, ValueError, TypeError) as error:
+            if stamp(path) == before:  # otherwise a writer replaced it between the header and the data
+                cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+                kind = "" if isinstance(error, CheckpointError | OSError) else "it is truncated or damaged: "
+                raise CheckpointError(f"{path} cannot be loaded: {kind}{cause}.") from error
+
+
+def _read(path: Path, mark: str) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
+    _check_start(path)
+    with safe_open(path, "pt") as file:
+        names, metadata = file.keys(), file.metadata() or {}
+        text = metadata.get(RECORD)
+        record = None if text is None else _parse(text)
+        if mark not in names:
+            raise CheckpointError(f"it is another kind of safetensors file, with no `{mark}`")
+        tensors = {name: file.get_tensor(name).clone() for name in names}  # copies, so that the file is released
+    if (text is not None or CHECKSUM in metadata) and metadata.get(CHECKSUM) != _checksum(tensors, text or ""):
+        raise CheckpointError("it is damaged: the checksum does not match")
+    return tensors, record
+
+
+def _check_start(path: Path) -> None:
+    if not path.is_file():
+        raise CheckpointError("it is not a file" if path.exists() else "there is no such file")
+    with path.open("rb") as file:
+        start = file.read(9)
+    if len(start) < 9:
+        raise CheckpointError("it is empty or truncated")
+    if start[8:] != b"{":
+        raise CheckpointError("it is not a safetensors file")
+    if (length := int.from_bytes(start[:8], "little")) > HEADER_LIMIT:
+        raise CheckpointError(f"its header claims {length:,} bytes, and the limit is {HEADER_LIMIT:,}")
+
+
+def _parse(text: str) -> dict[str, Any]:
+    record = json.loads(text)
+    if not isinstance(record, dict):
+        raise ValueError("its record is not a JSON object")
+    if record.get("version") != VERSION:
+        raise CheckpointError(unknown_version(record.get("version")))
+    return record
+
+
+def unknown_version(version: object) -> str:
+    return f"it has format version {version!s:.20}, and this h3lean reads version {VERSION}. Update h3lean"
+
+
+def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors takes contiguous tensors that share no memory."""
+    result: dict[str, Tensor] = {}
+    storages = set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        result[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    return result
+
+
+def _checksum(tensors: Mapping[str, Tensor], record: str) -> str:
+    value = zlib.crc32(record.encode())
+    for name, tensor in sorted(tensors.items()):
+        kind = str(tensor.dtype).removeprefix("torch.")
+        value = zlib.crc32(f"{name} {kind} {list(tensor.shape)}".encode(), value)
+        if tensor.numel():
+            value = zlib.crc32(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data, value)
+    return f"crc32:{value:08x}"
+
+
+def is_finite(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    extremes = (tensor if tensor.dtype.itemsize > 1 else tensor.float()).aminmax()  # NaN spreads to both
+    return bool(torch.stack(list(extremes)).isfinite().all())

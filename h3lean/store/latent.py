@@ -1,0 +1,142 @@
+"""A saved audio-video latent. The file is a superset of Myang's version 1."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import __version__
+from ..errors import CheckpointError
+from ..geometry import AUDIO_CHANNELS, FRAME_STEP, LATENT_STEP, PIXELS_PER_LATENT, VIDEO_CHANNELS, Clip
+from . import container, tree
+from .names import MOST_FRAMES, SEGMENTS
+
+MARK = "h3_pass1_version"
+TENSORS = {
+    "video": "video_latent",
+    "audio": "audio_latent",
+    "video_mask": "video_noise_mask",
+    "audio_mask": "audio_noise_mask",
+}
+FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+WHOLE = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64  # for masks
+
+
+@dataclass(frozen=True, eq=False)
+class Latent:
+    """Normalised, as it leaves ComfyUI's sampler: video `[B, 24, T, H/16, W/16]` and audio `[B, 32, 2, A]`."""
+
+    video: Tensor
+    audio: Tensor | None = None
+    video_mask: Tensor | None = None
+    audio_mask: Tensor | None = None
+    segment: int = 1
+    label: int = 0  # the frame count to write, if not the true one
+    extras: dict[str, Any] = field(default_factory=dict)  # a ComfyUI latent's other entries
+    origin: dict[str, Any] = field(default_factory=dict)
+    verified: bool = False  # whether it came from a file with a checksum
+
+    @property
+    def clip(self) -> Clip:
+        steps, rest = divmod(self.video.shape[2], LATENT_STEP)
+        frames = steps * FRAME_STEP + max(0, 4 * rest - 3)  # a step's first latent is one frame, the others four
+        return Clip(self.video.shape[4] * PIXELS_PER_LATENT, self.video.shape[3] * PIXELS_PER_LATENT, frames)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: getattr(self, part) for part, name in TENSORS.items() if getattr(self, part) is not None}
+
+
+def save(path: str | os.PathLike[str], latent: Latent) -> Path:
+    path = Path(path).expanduser()
+    with _explained(f"{path} was not saved"):
+        _check(latent)
+        tensors = latent.tensors
+        numbers = {
+            MARK: container.VERSION,
+            "segment_index": latent.segment,
+            "frames": latent.label or latent.clip.frames,
+        }
+        tensors.update({name: torch.tensor([number], dtype=torch.int32) for name, number in numbers.items()})
+        extras = tree.pack(latent.extras, tensors)
+    saved = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    container.write(
+        path, tensors, {"origin": {**latent.origin, "saved": saved, "h3lean": __version__}, "extras": extras}
+    )
+    return path
+
+
+def load(path: str | os.PathLike[str], segment: int = 0, expected_frames: int = 0, nest: tree.Nest = tuple) -> Latent:
+    """On the CPU. A `segment` or `expected_frames` of 0 takes any."""
+    path = Path(path).expanduser()
+    tensors, record = container.read(path, MARK)
+    with _explained(f"{path} cannot be loaded"):
+        if (version := _number(tensors, MARK)) != container.VERSION:
+            raise CheckpointError(container.unknown_version(version))
+        parts: dict[str, Any] = {part: tensors.get(name) for part, name in TENSORS.items()}
+        latent = Latent(**parts, segment=_number(tensors, "segment_index"), label=_number(tensors, "frames"))
+        if record:
+            extras, origin = tree.unpack(record.get("extras"), tensors, nest), record.get("origin")
+            if not (isinstance(extras, dict) and isinstance(origin, dict)):
+                raise CheckpointError("its record is malformed")
+            latent = replace(latent, extras=extras, origin=origin, verified=True)
+        _check(latent)
+        if segment not in (0, latent.segment):
+            raise CheckpointError(f"it holds segment {latent.segment}, not {segment}")
+        # Myang's label is whatever its user typed, by default 125 for a clip of 124. One that is far off is no guard.
+        frames = latent.clip.frames
+        if expected_frames not in (0, frames, latent.label if abs(latent.label - frames) < FRAME_STEP else frames):
+            raise CheckpointError(f"it holds {frames} frames, not {expected_frames}. An expected_frames of 0 takes any")
+    return latent
+
+
+@contextmanager
+def _explained(outcome: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"{outcome}: {error}.") from None
+
+
+def _number(tensors: dict[str, Tensor], name: str) -> int:
+    tensor = tensors.get(name)
+    if tensor is None or tensor.numel() != 1 or tensor.dtype not in (torch.int32, torch.int64):
+        raise CheckpointError(f"its `{name}` is missing or not one integer")
+    return int(tensor)
+
+
+def _check(latent: Latent) -> None:
+    if latent.segment not in SEGMENTS:
+        raise CheckpointError(f"segments run from {SEGMENTS[0]} to {SEGMENTS[-1]}, and this is {latent.segment}")
+    if not 0 <= latent.label <= MOST_FRAMES:
+        raise CheckpointError(f"its frame label {latent.label} is not between 1 and {MOST_FRAMES:,}")
+    _check_stream("video", latent.video, ("B", VIDEO_CHANNELS, "T", "H", "W"))
+    if latent.audio is not None:
+        _check_stream("audio", latent.audio, (len(latent.video), AUDIO_CHANNELS, 2, "A"))
+    if latent.audio_mask is not None and (latent.video_mask is None or latent.audio is None):
+        raise CheckpointError("it has an audio mask without the audio or without a video mask")
+    for name, tensor in latent.tensors.items():
+        if not isinstance(tensor, Tensor) or not (tensor.dtype in FLOATS or tensor.dtype in WHOLE):
+            raise CheckpointError(f"its `{name}` is not a tensor of ordinary numbers")
+        if not container.is_finite(tensor):
+            raise CheckpointError(f"its `{name}` holds NaN or infinity")
+
+
+def _check_stream(name: str, tensor: Any, shape: tuple[int | str, ...]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise CheckpointError(f"it has no {name} tensor")
+    fits = tensor.ndim == len(shape) and all(
+        size > 0 if isinstance(wanted, str) else size == wanted
+        for size, wanted in zip(tensor.shape, shape, strict=True)
+    )
+    if not fits or tensor.dtype not in FLOATS:
+        wanted = ", ".join(map(str, shape))
+        raise CheckpointError(f"its {name} is {tensor.dtype} {list(tensor.shape)}, where H3 has floats [{wanted}]")
