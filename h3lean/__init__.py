@@ -48,13 +48,18 @@ def load_latent(path: str | Path, *, segment: int = 0, expected_frames: int = 0)
 
 
 def optimize(module: Module, *, scheduler: Any = None, **settings: Any) -> Module:
-    """Give diffusers' H3 transformer the lean forward, in place, and return it.
+    """Give diffusers' H3 transformer the lean forward, or its video VAE the lean decode, in place, and return it.
 
     The keywords are those of the `H3LeanModel` node: `attention`, `memory`, `precision`, `kernels`,
     `budget_gib`, `heads_per_group` and `chunk_tokens`. `sparse=Sparse(...)` turns sparse attention on;
     it finds the current step through the pipeline's video `scheduler`. A second call replaces them all.
+    A VAE takes `kernels` alone.
     """
     from .hosts.diffusers.transformer import make_lean
+    from .hosts.diffusers.vae import is_video_vae, make_lean_vae
 
-    make_lean(module, Settings(**settings), scheduler)
+    if is_video_vae(module):
+        make_lean_vae(module, Settings(**settings))
+    else:
+        make_lean(module, Settings(**settings), scheduler)
     return module

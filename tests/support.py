@@ -29,6 +29,13 @@ def identical(actual, expected):
     return all(torch.equal(*pair) for pair in zip(actual, expected, strict=True))
 
 
+def frames_of(path):
+    import av
+
+    with av.open(str(path)) as container:
+        return torch.stack([torch.from_numpy(frame.to_ndarray(format="rgb24")) for frame in container.decode(video=0)])
+
+
 def randn(*shape, dtype=torch.float32, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE, dtype)
 

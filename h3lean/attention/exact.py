@@ -15,16 +15,25 @@ CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBacken
 
 
 def exact_attention(platform: Platform) -> Attention:
-    device, reason = platform.device, platform.why_no_hopper_attention("exact")
+    reason = platform.why_no_hopper_attention("exact")
     if reason is None:
         from ..kernels.flash import DENSE_QUERIES, exact_flash
 
         return Attention("exact (Hopper kernel)", exact_flash, scratch=1.0, query_tile=DENSE_QUERIES)
-    # Of torch's kernels, only cuDNN's use the newest instructions of data-centre cards.
-    cudnn = device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
     def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        with sdpa_kernel(CUDNN_FIRST if cudnn else FLASH_FIRST, set_priority=True):
-            return tokens_first(functional.scaled_dot_product_attention(heads_first(q), heads_first(k), heads_first(v)))
+        return tokens_first(library_attention(heads_first(q), heads_first(k), heads_first(v)))
 
-    return Attention(f"exact (cuDNN, as {reason})" if cudnn else "exact (torch)", run, scratch=1.05)
+    name = f"exact (cuDNN, as {reason})" if _prefers_cudnn(platform.device) else "exact (torch)"
+    return Attention(name, run, scratch=1.05)
+
+
+def library_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """From `[batch, heads, tokens, head_dim]`."""
+    with sdpa_kernel(CUDNN_FIRST if _prefers_cudnn(q.device) else FLASH_FIRST, set_priority=True):
+        return functional.scaled_dot_product_attention(q, k, v)
+
+
+def _prefers_cudnn(device: torch.device) -> bool:
+    """Of torch's kernels, only cuDNN's use the newest instructions of data-centre cards."""
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10)

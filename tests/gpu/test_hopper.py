@@ -23,8 +23,9 @@ def test_every_kernel_family_is_in_use():
     reasons = (
         platform.why_no_hopper_matmul(),
         *(platform.why_no_hopper_attention(kind) for kind in ("exact", "int8", "sparse")),
+        *(Platform(DEVICE, torch.float16).why_no_hopper_decoder(int8) for int8 in (False, True)),
     )
-    assert reasons == (None,) * 4
+    assert reasons == (None,) * 6
 
 
 @pytest.mark.parametrize("tokens", LENGTHS)
@@ -48,6 +49,31 @@ def test_products(tokens):
         kernel(actual[:tokens], *operands)
         twin(expected[:tokens], *operands)
         assert error(actual[:tokens], expected[:tokens]) < 1e-3
+        assert torch.equal(actual[tokens:], expected[tokens:])
+
+
+@pytest.mark.parametrize("tokens", LENGTHS)
+@pytest.mark.parametrize("operand", [quantize_torch, torch.clone])
+def test_products_of_the_vae(tokens, operand):
+    from h3lean.kernels import matmul
+
+    def half(*shape, seed=0):
+        return randn(*shape, dtype=torch.float16, seed=seed)
+
+    x, w, bias = operand(half(tokens, 1280)), operand(half(1536, 1280, seed=1) / 36), half(1536)
+    rotary = Rotary(randn(2, 64), 1e-5, rotation_matrices(half(tokens, 24).cos(), half(tokens, 24).sin()))
+    gate = Gate(half(1, 1536), TokenRows.from_runs([(0, tokens, 0)], half(tokens)))
+    for name, width, operands in (
+        ("swiglu", 768, (True, bias)),
+        ("swiglu", 768, (False, bias)),
+        ("heads", 1536, (rotary, bias, True)),
+        ("heads", 1536, (rotary, bias, False)),
+        ("residual", 1536, (gate, bias)),
+    ):
+        actual, expected = half(tokens + 200, width, seed=2), half(tokens + 200, width, seed=2)
+        getattr(matmul, f"project_{name}_")(actual[:tokens], x, w, *operands)
+        getattr(matmul, f"project_{name}_torch_")(expected[:tokens], x, w, *operands)
+        assert error(actual[:tokens], expected[:tokens]) < 2e-4
         assert torch.equal(actual[tokens:], expected[tokens:])
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
-from . import sampling
+from . import decoding, sampling
 
 
 class H3LeanExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [*sampling.NODES]
+        return [*sampling.NODES, *decoding.NODES]

@@ -1,0 +1,149 @@
+"""The full-size video VAE in ComfyUI, stock and lean in one run: time, memory, error, and latent to MP4.
+
+python -m benchmarks.decode COMFYUI_FOLDER RESULTS.json [WIDTHxHEIGHTxFRAMES ...]
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import comfy_kitchen
+import torch
+from torch import Tensor
+
+from h3lean import synthetic, synthetic_vae
+from h3lean.cli.main import clip as parse_clip
+from h3lean.compare import relative_error
+from h3lean.geometry import Clip
+from h3lean.hosts.comfyui.standalone import import_comfyui
+from h3lean.hosts.modules import replaced
+from h3lean.kernels.operands import split_heads
+from h3lean.plan import GIB
+from h3lean.vae.tiles import TileBatches
+
+from .probe_nodes.vaes import load_vae
+
+SMALL = Clip(448, 448, 22)  # for warming up, and for the float32 reference
+
+
+def noise(shape: tuple[int, ...]) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def composed_block(block: Any, x: Tensor, rotations: Tensor) -> Tensor:
+    def linear(layer: Any, values: Tensor, **fusions: Any) -> Tensor:
+        plain = layer.weight.layout_cls.get_plain_tensors(layer.weight)
+        return comfy_kitchen.int8_linear(values, *plain, layer.bias, x.dtype, convrot=True, **fusions)
+
+    def normed(layer: Any, norm: Any) -> Tensor:
+        return linear(layer, x, input_act="rms_norm", input_act_weight=norm.weight, input_act_eps=norm.eps)
+
+    q, k, v = split_heads(normed(block.attn.to_qkv, block.norm1), 64, interleaved=True)
+    comfy_kitchen.rms_rope_split_half_(q, k, rotations, x.new_ones(64), epsilon=block.attn.norm_q.eps, rot_dim=48)
+    attended = comfy_kitchen.int8_attention(*(each.transpose(1, 2) for each in (q, k, v))).transpose(1, 2).flatten(2)
+    x = linear(block.attn.to_out, attended.nan_to_num(), residual=x, residual_scale=block.scale1)
+    hidden = normed(block.ff.w1, block.norm2)
+    return linear(block.ff.w2, hidden, input_act="swiglu", residual=x, residual_scale=block.scale2)
+
+
+def decode_composed(vae: Any, latent: Tensor) -> Tensor:
+    """As releases after 0.33 run an INT8 VAE: comfy-kitchen's fused products and INT8 attention, four tiles a call."""
+    model, batches = vae.first_stage_model, TileBatches(vae.first_stage_model.decoder, lambda: 4)
+    with ExitStack() as stack:
+        for block in model.decoder.transformer_blocks:
+            stack.enter_context(replaced(block, "forward", functools.partial(composed_block, block)))
+        stack.enter_context(replaced(model.decoder, "forward", batches.tile))
+        window = functools.partial(batches.window, model._adaptive_decode)
+        stack.enter_context(replaced(model, "_adaptive_decode", window))
+        return vae.decode(latent)
+
+
+@contextmanager
+def measured(decoder: Any) -> Iterator[dict[str, float]]:
+    """`layer_seconds` is the part of the time between the embedding and the final norm."""
+    row: dict[str, float] = {}
+    marks: list[torch.cuda.Event] = []
+
+    def mark(*_: Any) -> None:
+        marks.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
+
+    with decoder.x_embedder.register_forward_hook(mark), decoder.norm_out.register_forward_pre_hook(mark):
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        before, start = torch.cuda.memory_allocated(), time.perf_counter()
+        yield row
+        torch.cuda.synchronize()
+    row["seconds"] = round(time.perf_counter() - start, 3)
+    row["layer_seconds"] = round(sum(map(torch.cuda.Event.elapsed_time, marks[::2], marks[1::2])) / 1000, 3)
+    row["peak_gib"] = round((torch.cuda.max_memory_allocated() - before) / GIB, 2)
+
+
+def to_mp4(vae: Any, audio_vae: Any, clip: Clip, lean: bool, path: Path) -> None:
+    from comfy.nested_tensor import NestedTensor
+    from comfy_api.latest import InputImpl, Types
+    from comfy_extras.nodes_audio import vae_decode_audio
+
+    from h3lean.hosts.comfyui.nodes.decoding import H3LeanDecodeVideo
+
+    samples = {"samples": NestedTensor([noise(clip.video_shape), noise(clip.audio_shape)])}
+    if lean:
+        video = H3LeanDecodeVideo.execute(samples, vae, audio_vae)[0]
+    else:
+        images, audio = vae.decode(samples["samples"].unbind()[0])[0], vae_decode_audio(audio_vae, samples)
+        video = InputImpl.VideoFromComponents(Types.VideoComponents(images, 24, audio))
+    video.save_to(str(path))
+
+
+def decoders(vae: Any, weights: str) -> dict[str, Callable[[Tensor], Tensor]]:
+    from h3lean.hosts.comfyui.vae import make_lean_vae
+
+    stock = {"stock": vae.decode} | ({"composed": functools.partial(decode_composed, vae)} if weights == "int8" else {})
+    return stock | {"lean": make_lean_vae(vae).decode, "kitchen": make_lean_vae(vae, kernels="kitchen").decode}
+
+
+@torch.inference_mode()
+def main(comfyui: Path, output: Path, clips: list[Clip], folder: Path) -> None:
+    results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "comfyui": import_comfyui(comfyui)}
+    import folder_paths
+
+    def record(name: str, row: dict[str, float]) -> None:
+        results[name] = row
+        print(name, row, flush=True)
+        output.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+
+    folder_paths.set_temp_directory(str(folder))
+    audio_vae = load_vae(synthetic_vae.audio_vae(synthetic_vae.AudioRecipe(), "cuda"))
+    for weights in ("fp16", "int8"):
+        tensors = synthetic_vae.video_vae(synthetic_vae.VideoRecipe(weights=weights), "cuda")
+        with torch.device("cuda"):  # the host would build both in system memory first
+            reference = load_vae(synthetic.in_float32(tensors), dtype=torch.float32)
+            vae = load_vae(synthetic.as_stored(tensors), dtype=torch.float16)
+        exact, decoder = reference.decode(noise(SMALL.video_shape)), vae.first_stage_model.decoder
+        for name, decode in decoders(vae, weights).items():
+            record(
+                f"{weights} {name} error", {"error": round(relative_error(decode(noise(SMALL.video_shape)), exact), 6)}
+            )
+            for clip in clips:
+                with measured(decoder) as row:
+                    frames = decode(noise(clip.video_shape))
+                record(f"{weights} {name} {clip}", row)
+                del frames
+        for name in ("stock", "lean"):
+            to_mp4(vae, audio_vae, Clip(64, 64, clips[0].frames), name == "lean", folder / "warm.mp4")
+            with measured(decoder) as row:
+                to_mp4(vae, audio_vae, clips[0], name == "lean", folder / "clip.mp4")
+            record(f"{weights} {name} {clips[0]} to MP4", row | {"file_bytes": (folder / "clip.mp4").stat().st_size})
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        sizes = [parse_clip(text) for text in sys.argv[3:] or ["1344x768x124", "864x480x124", "640x640x22"]]
+        main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]), sizes, Path(scratch))

@@ -1,0 +1,80 @@
+"""What both hosts' video VAEs share: standing in for their windows, decoder and blocks during one decode."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..block.engine import Host
+from ..geometry import PIXELS_PER_LATENT
+from ..kernels.support import Platform
+from ..vae.block import BlockRunner, DecoderBlock, why_not_fused
+from ..vae.recovery import Needs, Recovery
+from ..vae.tiles import TileBatches, window_needs
+from .modules import replaced
+
+logger = logging.getLogger("h3lean")
+
+# How far launches may run ahead of the GPU: enough to hide the host's tiling, little enough to cancel at once.
+BLOCKS_AHEAD = 8
+
+# A block's peak in values a token and channel, with the residual.
+FUSED_VALUES, LIBRARY_VALUES = 8, 16
+
+
+class LeanDecoder:
+    """`blocks` describes those of the host's that we can run. With `only_fused`, the host's beat library kernels."""
+
+    def __init__(
+        self, decoder: Any, blocks: Mapping[Any, DecoderBlock], platform: Platform, only_fused: bool = False
+    ) -> None:
+        self.decoder, self._platform = decoder, platform
+        reason = why_not_fused(list(blocks.values()), platform)
+        blocks = {} if reason and only_fused else blocks
+        self._runners = {module: BlockRunner(block, platform, fused=not reason) for module, block in blocks.items()}
+        self._queued: collections.deque[torch.cuda.Event] = collections.deque()
+
+        hosts = len(decoder.transformer_blocks) - len(blocks)
+        self._all_fused = not reason and not hosts
+        parts = [f"library kernels (as {reason})" if reason else "Hopper kernels"] if blocks else []
+        self.report = ", ".join(parts + [f"{hosts} blocks through the host's own code"] * bool(hosts))
+
+    def needs(self, latent_shape: Sequence[int]) -> Needs:
+        size, values = self._platform.dtype.itemsize, FUSED_VALUES if self._all_fused else LIBRARY_VALUES
+        height, width = (side * PIXELS_PER_LATENT for side in latent_shape[-2:])
+        return window_needs(height, width, size, values * size * self.decoder.proj_out.in_features)
+
+    @contextmanager
+    def installed(
+        self, vae: Any, window: str, recovery: Recovery, adapt: Callable[..., tuple[Tensor, Tensor]]
+    ) -> Iterator[None]:
+        """`window` names the method that decodes one. `adapt` turns a block's arguments into the runner's."""
+        logger.info("h3lean: decoding up to %d tiles at a time; %s", recovery.batch, self.report)
+        batches = TileBatches(self.decoder, lambda: recovery.batch)
+        lean_window = recovery.guard(functools.partial(batches.window, getattr(vae, window)))
+        with ExitStack() as stack:
+            for module in self.decoder.transformer_blocks:
+                forward = functools.partial(self._block, module, module.forward, recovery.host, adapt)
+                stack.enter_context(replaced(module, "forward", forward))
+            stack.enter_context(replaced(self.decoder, "forward", batches.tile))
+            stack.enter_context(replaced(vae, window, lean_window))
+            yield
+
+    def _block(self, module: Any, host_forward: Any, host: Host, adapt: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if len(self._queued) > BLOCKS_AHEAD:
+            self._queued.popleft().synchronize()
+        host.check_interrupt()
+        if module in self._runners and len(args) == 2 and not kwargs:
+            result = self._runners[module](*adapt(module, *args))
+        else:
+            result = host_forward(*args, **kwargs)
+        if result.is_cuda:
+            self._queued.append(torch.cuda.current_stream(result.device).record_event())
+        return result

@@ -1,0 +1,107 @@
+"""Installs the lean decode on diffusers' `AutoencoderKLMiniMaxH3`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from diffusers.models.autoencoders import autoencoder_kl_minimax_h3 as h3
+from torch import Tensor
+
+from ...block.weights import AttentionLayers, MlpLayers
+from ...errors import UnsupportedError
+from ...kernels.operands import rotation_matrices
+from ...kernels.support import Platform
+from ...settings import Settings
+from ...vae.block import DecoderBlock
+from ...vae.recovery import Needs, Recovery
+from ..decoding import LeanDecoder
+from ..modules import is_patched, replaced
+from .layers import lend, users_attention
+from .memory import TorchHost
+
+
+class LeanVae:
+    """The state behind an optimized VAE, which holds it as `vae.h3lean`."""
+
+    def __init__(self, kernels: str = "auto") -> None:
+        self.kernels, self.report = kernels, ""
+
+    @contextmanager
+    def decoding(self, vae: Any, latent: Tensor) -> Iterator[Recovery]:
+        """Meanwhile, `vae._decode_clip` is batched, fused and guarded."""
+        decoder, host = vae.decoder, TorchHost(latent.device, 0)
+        if is_patched(decoder):  # it may count its calls
+            recovery = Recovery(host, Needs(0), "The video decode")
+            self.report, installed = (
+                "the host's own decoder",
+                replaced(vae, "_decode_clip", recovery.guard(vae._decode_clip)),
+            )
+        else:
+            kind = latent.device.type
+            dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else latent.dtype
+            blocks = {
+                each: _block(each) for each in decoder.transformer_blocks if _is_plain(each, latent.device, dtype)
+            }
+            lean = LeanDecoder(decoder, blocks, Platform(latent.device, dtype, self.kernels, _has_usual_rope(vae)))
+            recovery = Recovery(host, lean.needs(latent.shape), "The video decode")
+            self.report, installed = lean.report, lean.installed(vae, "_decode_clip", recovery, _adapt)
+        with torch.no_grad(), torch.cuda.device_of(latent), installed:
+            yield recovery
+
+
+def is_video_vae(module: Any) -> bool:
+    return isinstance(module, h3.AutoencoderKLMiniMaxH3)
+
+
+def make_lean_vae(vae: Any, settings: Settings) -> None:
+    if settings != Settings(kernels=settings.kernels):
+        raise UnsupportedError("For a VAE, h3lean.optimize takes only `kernels`.")
+    vae.h3lean, vae._decode = LeanVae(settings.kernels), functools.partial(_decode, vae)
+
+
+def _decode(vae: Any, latent: Tensor) -> Tensor:
+    if torch.is_grad_enabled() and (vae.training or latent.requires_grad):
+        return type(vae)._decode(vae, latent)
+    with vae.h3lean.decoding(vae, latent):
+        return type(vae)._decode(vae, latent)
+
+
+def _is_plain(block: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    """Offloaded blocks, and those that rely on autocast, keep their own code."""
+    attn = block.attn
+    return (
+        type(block) is h3.MiniMaxH3VideoTransformerBlock
+        and type(attn.processor) is h3.MiniMaxH3VideoAttnProcessor
+        and users_attention(attn) is None
+        and not any(map(is_patched, (block, attn, attn.norm_q, attn.norm_k, block.ff, block.ff.net[0])))
+        and (attn.to_q.weight.device, attn.to_q.weight.dtype) == (device, dtype)
+    )
+
+
+def _has_usual_rope(vae: Any) -> bool:
+    return vae.config.decoder_rope_dim_ratio == 0.75
+
+
+def _block(block: Any) -> DecoderBlock:
+    attn, mlp = block.attn, block.ff.net
+    q, k, v, out, expand, contract = (
+        lend(each, in_vae=True) for each in (attn.to_q, attn.to_k, attn.to_v, attn.to_out[0], mlp[0].proj, mlp[2])
+    )
+    return DecoderBlock(
+        AttentionLayers((q, k, v), out, attn.heads, attn.dim_head),
+        MlpLayers(expand, contract, gate_first=False),
+        (block.norm1, block.norm2),
+        (block.scale1, block.scale2),
+        attn.norm_q.eps,
+    )
+
+
+def _adapt(block: Any, tiles: Tensor, rotary_emb: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    dtype = block.attn.to_q.weight.dtype
+    cos, sin = (table.flatten(0, 2)[:, : table.shape[3] // 2].to(dtype) for table in rotary_emb)
+    # diffusers pins the scales to float32, which makes the residual float32 too.
+    return tiles.to(torch.promote_types(tiles.dtype, block.scale1.dtype)).contiguous(), rotation_matrices(cos, sin)

@@ -1,0 +1,71 @@
+"""From latents to an MP4 through diffusers' VAEs, a window at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...geometry import FIRST_LATENTS, FRAME_STEP, LATENT_STEP, PIXELS_PER_LATENT, ceil_div
+from ...vae.frames import delivery
+from ...vae.latents import require_latent
+from ...vae.mp4 import mp4_file, soundtrack
+from .vae import LeanVae
+
+PIXEL_MEAN, PIXEL_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+
+
+@torch.no_grad()
+def decode_to_file(vae: Any, audio_vae: Any, video_latent: Tensor, audio_latent: Tensor | None, path: Path) -> int:
+    """The latents are normalised, as samplers return them. A batch plays in turn. Returns the number of frames."""
+    require_latent(video_latent, "video")
+    latents, height, width = video_latent.shape[2:]
+    # A latent holds four frames, but the first of every five holds one.
+    frames = 4 * latents - 3 * ceil_div(latents, LATENT_STEP)
+    sound = None
+    if audio_vae is not None and audio_latent is not None:
+        require_latent(audio_latent, "audio")
+        channels = _restored(audio_latent.transpose(1, 2).flatten(0, 1), audio_vae, audio_vae.dec_in_proj)
+        sound = soundtrack(audio_vae.decode(channels).sample.view(len(audio_latent), 2, -1), frames)
+
+    video = _restored(video_latent, vae, vae.post_quant_conv)
+    with (
+        mp4_file(path, width * PIXELS_PER_LATENT, height * PIXELS_PER_LATENT, sound) as sink,
+        delivery(sink, video.device) as deliver,
+        getattr(vae, "h3lean", LeanVae()).decoding(vae, video) as recovery,
+    ):
+        for index, clip in enumerate(video):
+            for start, raw in zip(range(0, frames, FRAME_STEP), _runs(vae, clip[None]), strict=False):
+                pixels = recovery.guard(_scaled)(raw[:, :, : frames - start], PIXEL_STD, PIXEL_MEAN)
+                recovery.guard(deliver)(pixels[0].clamp_(0, 1), index * frames + start)
+                del raw, pixels
+    return len(video) * frames
+
+
+def _runs(vae: Any, latent: Tensor) -> Iterator[Tensor]:
+    """What `vae.decode` would join, 17 frames at a time. Unlike it, this takes clips of any length."""
+    windows = max(1, ceil_div(latent.shape[2] - FIRST_LATENTS, LATENT_STEP))
+    tail, skipped = None, vae.frame_pre_padding
+    for start in range(0, windows * LATENT_STEP, LATENT_STEP):
+        places = torch.arange(start, start + LATENT_STEP + FIRST_LATENTS).clamp(max=latent.shape[2] - 1)
+        window = vae._decode_clip(latent[:, :, places])
+        body = window[:, :, skipped : skipped + FRAME_STEP]
+        yield body if tail is None else vae._blend(tail, body, vae.frame_overlap, dim=-3)
+        tail = window[:, :, 2 * skipped + FRAME_STEP :].clone()
+        del window, body
+    if tail is not None:
+        yield tail
+
+
+def _restored(latent: Tensor, vae: Any, first_layer: Any) -> Tensor:
+    return _scaled(latent, vae.config.latents_std, vae.config.latents_mean).to(first_layer.bias)
+
+
+def _scaled(x: Tensor, std: Sequence[float], mean: Sequence[float]) -> Tensor:
+    shift, scale = (
+        torch.tensor(each).view(-1, *[1] * (x.ndim - 2)).to(x.device, non_blocking=True) for each in (mean, std)
+    )
+    return torch.addcmul(shift, x, scale)

@@ -1,0 +1,109 @@
+"""The decoder's transformer blocks, on the operations of the diffusion model's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..attention.exact import library_attention
+from ..block.modulation import Modulation, norm_weight
+from ..block.portable import PortableOps
+from ..block.weights import AttentionLayers, Layer, MlpLayers, select_heads
+from ..kernels.bounded import QUERY_GAIN, bounded_attention
+from ..kernels.operands import Gate, Norm, Rotary, TokenRows, split_heads
+from ..kernels.support import Platform
+from ..plan import Route
+
+# From `[tiles, heads, tokens, head_dim]` to the same.
+BatchedAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class DecoderBlock:
+    """A host's block. A single QKV layer alternates Q, K and V head by head."""
+
+    attention: AttentionLayers
+    mlp: MlpLayers
+    norms: tuple[Any, Any]  # the host's modules
+    scales: tuple[Tensor, Tensor]
+    head_eps: float
+    attend: BatchedAttention = library_attention
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [*self.attention.qkv, self.attention.out, self.mlp.expand, self.mlp.contract]
+
+
+def why_not_fused(blocks: Sequence[DecoderBlock], platform: Platform) -> str | None:
+    layers = [layer for block in blocks for layer in block.layers]
+    if any(layer.route is Route.OPAQUE for layer in layers):
+        return "a layer is patched, or its format unknown"
+    if any(block.attention.head_dim != 64 or block.attention.heads % 4 for block in blocks):
+        return "the VAE has unusual heads"
+    reasons = (platform.why_no_hopper_decoder(int8) for int8 in {layer.route is Route.FUSED for layer in layers})
+    return next(filter(None, reasons), None)
+
+
+class BlockRunner:
+    """Each weight is returned before the next is borrowed, so a streamed one needs no copy."""
+
+    def __init__(self, block: DecoderBlock, platform: Platform, fused: bool) -> None:
+        self.block, self.platform, self.fused = block, platform, fused
+        self._tables: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._head_gains = torch.ones(2, block.attention.head_dim, dtype=torch.float32 if fused else platform.dtype)
+        self._head_gains[0] *= QUERY_GAIN if fused else 1
+
+    def __call__(self, tiles: Tensor, matrices: Tensor) -> Tensor:
+        """Updates `[tiles, tokens, width]` in place. `matrices` holds the rotations of all their tokens."""
+        attention, mlp, x = self.block.attention, self.block.mlp, tiles.view(-1, tiles.shape[2])
+        first, second = self._modulations(x)
+
+        ops = self._ops(attention.out)
+        attended = ops.prepare(self._attend(x, len(tiles), first, matrices), None)
+        with attention.out.borrow() as out:
+            ops.add_projection_(x, attended, out, first.gate)
+        del attended
+
+        ops = self._ops(mlp.expand)
+        with mlp.expand.borrow() as expand:
+            hidden = ops.expand(ops.prepare(x, second.norm), expand, mlp.gate_first)
+        with mlp.contract.borrow() as contract:
+            self._ops(mlp.contract).add_contraction_(x, hidden, contract, mlp.gate_first, second.gate)
+        return tiles
+
+    def _attend(self, x: Tensor, tiles: int, modulation: Modulation, matrices: Tensor) -> Tensor:
+        layers, interleaved = self.block.attention, len(self.block.attention.qkv) == 1
+        ops, inner = self._ops(*layers.qkv), layers.heads * layers.head_dim
+        rotary = Rotary(self._head_gains, self.block.head_eps, matrices)
+        with ExitStack() as borrowed:
+            qkv = select_heads([borrowed.enter_context(each.borrow()) for each in layers.qkv], slice(0, inner), inner)
+            projected = ops.project_heads(ops.prepare(x, modulation.norm), qkv, rotary, None, interleaved)
+        heads = split_heads(projected.unflatten(0, (tiles, -1)), layers.head_dim, interleaved)
+        if self.fused:
+            return bounded_attention(*heads).flatten(0, 1)
+        attended = self.block.attend(*(each.transpose(1, 2) for each in heads))
+        return attended.transpose(1, 2).reshape(len(x), inner).nan_to_num_()
+
+    def _ops(self, *layers: Layer) -> Any:
+        if not self.fused:
+            return PortableOps(self.platform.why_no_triton() is None, self.platform.dtype)
+        from ..block.fused import FusedOps  # imports Gluon
+
+        return FusedOps(self.platform.dtype, int8=all(layer.route is Route.FUSED for layer in layers))
+
+    def _modulations(self, x: Tensor) -> list[Modulation]:
+        if not self._tables:
+            self._head_gains = self._head_gains.to(x.device, non_blocking=True)
+            gains = [norm_weight(norm, x.device, x.dtype)[None] for norm in self.block.norms]
+            scales = [scale.to(x, non_blocking=True)[None] for scale in self.block.scales]
+            self._tables = [(gain, torch.zeros_like(gain), scale) for gain, scale in zip(gains, scales, strict=True)]
+        rows = TokenRows(((0, len(x), 0),), x.new_zeros(len(x), dtype=torch.int32))
+        return [
+            Modulation(Norm(gain, shift, norm.eps, rows), Gate(scale, rows))
+            for norm, (gain, shift, scale) in zip(self.block.norms, self._tables, strict=True)
+        ]

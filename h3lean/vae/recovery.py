@@ -1,0 +1,77 @@
+"""Makes room for a VAE's work, and repeats a piece of it with less if memory still runs out."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ..block.engine import EVERYTHING, Host
+from ..errors import DoesNotFitError
+from ..plan import GIB, Room
+
+logger = logging.getLogger("h3lean")
+
+Result = TypeVar("Result")
+
+# More tiles at a time than fit in this gain nothing.
+BATCH_BYTES = GIB
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Working memory, beyond the weights."""
+
+    fixed_bytes: int
+    tile_bytes: int = 1
+    tiles: int = 1  # of one window
+
+    def batch(self, room: Room) -> int:
+        # Where weights must stream anyway, a larger batch streams them less often.
+        spare = max(room.free_bytes - room.weight_bytes, room.free_bytes // 3) - self.fixed_bytes
+        return max(1, min(self.tiles, min(spare, BATCH_BYTES) // self.tile_bytes))
+
+
+class Recovery:
+    def __init__(self, host: Host, needs: Needs, activity: str) -> None:
+        self.host, self.activity = host, activity
+        self.batch = needs.batch(host.room())
+        self.wanted = needs.fixed_bytes + self.batch * needs.tile_bytes
+        self._failures = 0
+
+    def guard(self, function: Callable[..., Result], making_room: bool = False) -> Callable[..., Result]:
+        """`function` must leave its arguments as they were."""
+        return functools.partial(self._run, function, making_room)
+
+    def _run(self, function: Callable[..., Result], making_room: bool, *args: Any, **kwargs: Any) -> Result:
+        tried_everything = False
+        while True:
+            try:
+                if making_room:
+                    self.host.make_room(self.wanted)
+                return function(*args, **kwargs)
+            except Exception as error:
+                if not self.host.is_out_of_memory(error):
+                    raise
+                cause = str(error).partition("\n")[0]
+            # Outside the handler, so that the traceback no longer holds the failed attempt's tensors.
+            self.host.abandon_forward()
+            if tried_everything:
+                raise DoesNotFitError(
+                    f"{self.activity} ran out of memory, even with all weights evicted and one tile at a time. "
+                    f"Close other programs that use the GPU. ({cause})"
+                )
+            self._give_way()
+            making_room, tried_everything = True, self.wanted == EVERYTHING
+
+    def _give_way(self) -> None:
+        """Eviction comes first, since another batch size may round differently on library kernels."""
+        if self._failures and self.batch == 1:
+            self.wanted, remedy = EVERYTHING, "streaming all weights"
+        else:
+            self.batch //= 2 if self._failures else 1
+            self.wanted, remedy = self.wanted + GIB, f"evicting weights, and {self.batch} tiles at a time"
+        self._failures += 1
+        logger.warning("h3lean: %s ran out of memory; going on after %s", self.activity.lower(), remedy)

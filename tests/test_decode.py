@@ -1,0 +1,144 @@
+"""The lean decode in diffusers, and the MP4 writer."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import av
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import DEVICE, error, frames_of, randn
+
+import h3lean
+from h3lean import synthetic, synthetic_vae
+from h3lean.hosts.diffusers.vae_files import load_audio_vae, load_video_vae
+from h3lean.hosts.diffusers.video import PIXEL_MEAN, PIXEL_STD, decode_to_file
+from h3lean.kernels.bounded import QUERY_GAIN, bounded_attention, bounded_attention_torch
+from h3lean.kernels.operands import split_heads
+from h3lean.plan import GIB, Room
+from h3lean.vae.frames import delivery
+from h3lean.vae.mp4 import SAMPLE_RATE, mp4_file
+from h3lean.vae.tiles import window_needs
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def tensors(weights="fp16"):
+    return synthetic_vae.video_vae(replace(synthetic_vae.MINIATURE, weights=weights))
+
+
+def load(weights="fp16", dtype=torch.float32):
+    return load_video_vae(tensors(weights), DEVICE, dtype)
+
+
+@pytest.mark.parametrize("shape", [(1, 24, 12, 2, 30), (2, 24, 7, 18, 2), (1, 24, 9, 2, 2)], ids=str)
+def test_the_decode_equals_stock(shape):
+    vae, z = h3lean.optimize(load()), randn(*shape)
+    assert error(vae.decode(z).sample, load().decode(z).sample) < 1e-4
+    assert "library kernels" in vae.h3lean.report
+
+
+@pytest.mark.parametrize("weights", ["fp16", "int8"])
+def test_error_is_no_larger_than_stock(weights):
+    z = randn(1, 24, 7, 4, 18)
+    exact = load_video_vae(synthetic.in_float32(tensors(weights)), DEVICE, torch.float32).decode(z).sample
+    stock, lean = (
+        vae.decode(z).sample for vae in (load(weights, torch.float16), h3lean.optimize(load(weights, torch.float16)))
+    )
+    assert error(lean, exact) < 1.05 * error(stock, exact)
+
+
+def test_out_of_memory_is_survived_and_autocast_is_honoured():
+    vae, z, sizes = h3lean.optimize(load()), randn(1, 24, 7, 2, 30), []
+
+    def exhaust(_, args):
+        sizes.append(len(args[0]))
+        if len(args[0]) > 1:
+            raise torch.OutOfMemoryError
+
+    vae.decoder.norm_out.register_forward_pre_hook(exhaust)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert error(vae.decode(z).sample, load().decode(z).sample) < 0.02
+    assert sizes == [3, 3, 1, 1, 1]
+
+
+def test_settings_of_the_transformer_are_refused():
+    with pytest.raises(h3lean.UnsupportedError, match="only `kernels`"):
+        h3lean.optimize(load(), attention="int8")
+
+
+@pytest.mark.parametrize(("latents", "frames"), [(1, 1), (2, 5), (7, 22), (9, 30), (12, 39)])
+def test_the_file_holds_the_decoded_frames(latents, frames, tmp_path, monkeypatch):
+    vae, z, written = load(), randn(1, 24, latents, 2, 2), []
+    audio_vae = load_audio_vae(synthetic_vae.audio_vae(synthetic_vae.MINIATURE_AUDIO), DEVICE)
+    write = h3lean.vae.mp4.Mp4Sink.write
+    monkeypatch.setattr(h3lean.vae.mp4.Mp4Sink, "write", lambda *args: (written.append(args[1]), write(*args)))
+    assert decode_to_file(vae, audio_vae, z, randn(1, 32, 2, 8), tmp_path / "a: 视频.mp4") == frames
+    assert frames_of(tmp_path / "a: 视频.mp4").shape == (frames, 32, 32, 3)
+    if latents >= 7:
+        mean, std = (
+            torch.tensor(vae.config[f"latents_{name}"], device=DEVICE).view(-1, 1, 1, 1) for name in ("mean", "std")
+        )
+        raw = vae.decode(z * std + mean).sample[0].movedim(0, -1)
+        expected = (raw * raw.new_tensor(PIXEL_STD) + raw.new_tensor(PIXEL_MEAN)).clamp(0, 1) * 255
+        assert (torch.cat(written) - expected).abs().max() < 1.1
+
+
+@pytest.mark.parametrize("srgb", [False, True])
+def test_colours_and_a_click_survive_in_time(srgb, tmp_path):
+    frames, sound = torch.zeros(3, 51, 32, 32, device=DEVICE), torch.zeros(2, 51 * SAMPLE_RATE // 24)
+    frames[:, 36:] = frames.new_tensor([0.8, 0.2, 0.4]).view(3, 1, 1, 1)
+    sound[:, 36 * SAMPLE_RATE // 24] = 1
+    with mp4_file(tmp_path / "v.mp4", 32, 32, sound, srgb=srgb) as sink, delivery(sink, DEVICE) as deliver:
+        for start in (0, 17, 0, 17, 34):
+            deliver(frames[:, start : start + 17], start)
+    assert (frames_of(tmp_path / "v.mp4") - frames.movedim(0, -1).cpu() * 255).abs().max() < 5
+    with av.open(str(tmp_path / "v.mp4")) as container:
+        assert (container.streams.video[0].codec_context.colorspace == 1) == srgb
+        loudest = max(container.decode(audio=0), key=lambda frame: frame.to_ndarray().max())
+        assert loudest.time + loudest.to_ndarray()[0].argmax() / SAMPLE_RATE == pytest.approx(1.5, abs=1e-3)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on file size")
+@pytest.mark.parametrize("limit", [1000, 400_000])
+def test_a_full_disk_is_an_error_and_leaves_the_old_file(limit, tmp_path):
+    (tmp_path / "v.mp4").write_bytes(b"old")
+    script = f"""
+import pathlib, resource, sys, torch
+from h3lean.vae.frames import delivery
+from h3lean.vae.mp4 import mp4_file
+resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))
+with mp4_file(pathlib.Path(sys.argv[1]), 128, 128, None, 0) as sink, delivery(sink, torch.device("cpu")) as deliver:
+    deliver(torch.rand(3, 30, 128, 128), 0)
+"""
+    command = [sys.executable, "-B", "-c", script, tmp_path / "v.mp4"]
+    process = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert process.returncode == 1
+    assert "File too large" in process.stderr
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+@given(st.integers(1, 136), st.integers(1, 136), st.integers(0, 40 * GIB), st.integers(0, 10 * GIB))
+def test_a_batch_fits_whenever_one_tile_does(height, width, free, weights):
+    needs = window_needs(16 * height, 16 * width, 2, 65536)
+    batch = needs.batch(Room(free, weights))
+    assert 1 <= batch <= needs.tiles
+    assert batch == 1 or needs.fixed_bytes + batch * needs.tile_bytes <= free
+
+
+@pytest.mark.parametrize("tokens", [5, 64, 149])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_bounded_attention(tokens, interleaved):
+    pytest.importorskip("triton")
+    q, k, v = split_heads(randn(2, tokens, 3 * 2 * 64, dtype=torch.float16), 64, interleaved)
+    k.copy_(torch.nn.functional.rms_norm(k, (64,)))
+    q.copy_(k * QUERY_GAIN)  # each query meets the largest logit that there can be
+    q[0] *= -1
+    assert error(bounded_attention(q, k, v), bounded_attention_torch(q, k, v)) < 1e-3
