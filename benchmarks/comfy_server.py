@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -32,6 +33,16 @@ def write_model(base: Path, folder: str, name: str, tensors: dict[str, Any]) -> 
     save_file(stored, base / "models" / folder / f"{name}.safetensors")
 
 
+class Graph(dict[str, Any]):
+    """A prompt in the format of ComfyUI's API."""
+
+    def add(self, kind: str, node_id: str | None = None, /, **inputs: Any) -> list[Any]:
+        """A link to the new node's first output."""
+        node_id = node_id or str(len(self))
+        self[node_id] = {"class_type": kind, "inputs": inputs}
+        return [node_id, 0]
+
+
 class Server:
     def __init__(self, port: int, log: Path) -> None:
         self.url, self.log, self.runs = f"http://127.0.0.1:{port}", log, itertools.count()
@@ -42,12 +53,8 @@ class Server:
             return json.loads(response.read() or "null")
 
     def submit(self, model: str, patches: Sequence[Patch], clip: Clip, steps: int, out_of_memory_at: int = 0) -> str:
-        graph: dict[str, Any] = {}
-
-        def add(kind: str, **inputs: Any) -> list[Any]:
-            graph[str(len(graph))] = {"class_type": kind, "inputs": inputs}
-            return [str(len(graph) - 1), 0]
-
+        graph = Graph()
+        add = graph.add
         patched = add("UNETLoader", unet_name=f"{model}.safetensors", weight_dtype="default")
         for kind, inputs in patches:
             patched = add(kind, model=patched, **inputs)
@@ -63,12 +70,23 @@ class Server:
         add("ProbeResult", samples=samples)
         return self.request("/prompt", {"prompt": graph})["prompt_id"]
 
-    def wait(self, prompt: str, seconds: int = 600) -> dict[str, Any]:
+    def run(self, graph: dict[str, Any]) -> dict[str, Any]:
+        """The nodes' outputs by id, or the error under `failed`."""
+        try:
+            return self._outputs(self.request("/prompt", {"prompt": graph})["prompt_id"])
+        except urllib.error.HTTPError as refusal:
+            return {"failed": json.dumps(json.load(refusal), ensure_ascii=False)}
+
+    def wait(self, prompt: str) -> dict[str, Any]:
         """The probe's result, or the last status message under `failed`."""
+        outputs = self._outputs(prompt)
+        return outputs if "failed" in outputs else next(each["result"][0] for each in outputs.values())
+
+    def _outputs(self, prompt: str, seconds: int = 600) -> dict[str, Any]:
         for _ in range(20 * seconds):
             if entry := self.request(f"/history/{prompt}").get(prompt):
                 if entry["status"]["status_str"] == "success":
-                    return next(iter(entry["outputs"].values()))["result"][0]
+                    return entry["outputs"]
                 kind, details = entry["status"]["messages"][-1]
                 return {"failed": details.get("exception_message", kind)}
             time.sleep(0.05)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 
 from .vaes import ProbeVAELoader
+from .witnesses import WITNESSES
 
 STEPS: list[dict[str, float]] = []
 
@@ -65,4 +66,4 @@ class ProbeResult:
         return {"ui": {"result": [{"sha256": digest, "sample": sample, "steps": list(STEPS)}]}}
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (ProbeInputs, ProbeResult, ProbeVAELoader)}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (ProbeInputs, ProbeResult, ProbeVAELoader, *WITNESSES)}

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
-from . import decoding, sampling
+from . import checkpoints, decoding, sampling
 
 
 class H3LeanExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        checkpoints.watch_prompts()
+
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [*sampling.NODES, *decoding.NODES]
+        return [*sampling.NODES, *decoding.NODES, *checkpoints.NODES]

@@ -1,0 +1,247 @@
+"""The nodes that keep latents and conditioning on disk."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+from comfy_api.latest import io, ui
+from comfy_execution.progress import get_progress_state
+from server import PromptServer
+
+from ....errors import CheckpointError
+from ....files import stamp
+from ....store import names
+from .. import named_files
+
+ALWAYS = float("nan")
+
+
+def _file_inputs() -> list[Any]:
+    return [
+        io.String.Input(
+            "filename_prefix",
+            default=names.OURS.default,
+            tooltip="The start of the file's name, under ComfyUI's output folder. It may include subfolders.",
+        ),
+        io.Int.Input(
+            "segment_index",
+            default=1,
+            min=names.SEGMENTS[0],
+            max=names.SEGMENTS[-1],
+            tooltip="Which part of a long video this is. Each prefix and segment has one file.",
+        ),
+    ]
+
+
+def _check_prefix(prefix: Any) -> bool | str:
+    try:
+        if prefix is not None:  # otherwise it is computed
+            names.path_of(Path(folder_paths.get_output_directory()), str(prefix), 1)
+    except CheckpointError as error:
+        return str(error)
+    return True
+
+
+def _running_graph() -> Any:
+    """ComfyUI gives `fingerprint_inputs` no graph among the hidden inputs."""
+    return get_progress_state().dynprompt
+
+
+def _report(node_id: str, text: str) -> Any:
+    shown_as = _running_graph().get_display_node_id(node_id)
+    logging.getLogger("h3lean").info("h3lean: node %s: %s", shown_as, text)
+    PromptServer.instance.send_progress_text(text, shown_as, PromptServer.instance.client_id)
+    return ui.PreviewText(text)
+
+
+class H3LeanSaveLatent(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        advanced = {"advanced": True, "optional": True}
+        return io.Schema(
+            node_id="H3LeanSaveLatent",
+            display_name="H3 Lean Save Latent",
+            category="h3lean",
+            description="Saves an H3 latent with its audio and noise masks, replacing that segment's file, "
+            "and passes it on.",
+            search_aliases=["save av latent", "pass 1 checkpoint", "一采检查点"],
+            is_output_node=True,
+            inputs=[
+                io.Latent.Input("samples", tooltip="An H3 audio-video latent."),
+                *_file_inputs(),
+                io.Int.Input(
+                    "frames",
+                    default=0,
+                    min=0,
+                    max=names.MOST_FRAMES,
+                    tooltip="The frame count to label the file with, for Myang's loader. 0 writes the true one.",
+                    **advanced,
+                ),
+                io.Boolean.Input(
+                    "myang_name",
+                    default=False,
+                    tooltip="Name the file as the Myang pack does, so that its loader finds it too.",
+                    **advanced,
+                ),
+            ],
+            outputs=[io.Latent.Output(tooltip="The same latent.")],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def validate_inputs(cls, filename_prefix: Any) -> bool | str:
+        return _check_prefix(filename_prefix)
+
+    @classmethod
+    async def fingerprint_inputs(
+        cls, filename_prefix: Any, segment_index: Any, frames: Any = 0, myang_name: Any = False, **_: Any
+    ) -> Any:
+        from .. import saving
+
+        if None in (filename_prefix, segment_index, frames, myang_name):
+            return ALWAYS
+        path = saving.path_of(filename_prefix, segment_index, myang_name)
+        return await saving.fingerprint(_running_graph(), cls.hidden.unique_id, path, frames)
+
+    @classmethod
+    def execute(
+        cls, samples: Any, filename_prefix: str, segment_index: int, frames: int = 0, myang_name: bool = False
+    ) -> io.NodeOutput:
+        from .. import saving
+
+        path = saving.save(_running_graph(), samples, filename_prefix, segment_index, frames, myang_name)
+        return io.NodeOutput(samples, ui=_report(cls.hidden.unique_id, f"Saved {path}"))
+
+
+class H3LeanLoadLatent(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3LeanLoadLatent",
+            display_name="H3 Lean Load Latent",
+            category="h3lean",
+            description="Loads a latent that H3 Lean Save Latent, a failed decode or the Myang pack saved.",
+            search_aliases=["load av latent", "pass 1 checkpoint", "一采检查点"],
+            inputs=[
+                *_file_inputs(),
+                io.Int.Input(
+                    "expected_frames",
+                    default=0,
+                    min=0,
+                    max=names.MOST_FRAMES,
+                    tooltip="A file with another number of frames is refused. 0 takes any.",
+                ),
+            ],
+            outputs=[io.Latent.Output(tooltip="The latent as it was saved, on the CPU.")],
+        )
+
+    @classmethod
+    def validate_inputs(cls, filename_prefix: Any) -> bool | str:
+        return _check_prefix(filename_prefix)
+
+    @classmethod
+    def fingerprint_inputs(cls, filename_prefix: Any, segment_index: Any, **_: Any) -> Any:
+        if None in (filename_prefix, segment_index):
+            return ALWAYS
+        paths = names.candidates(Path(folder_paths.get_output_directory()), filename_prefix, segment_index)
+        return [stamp(path) for path in paths]
+
+    @classmethod
+    def execute(cls, filename_prefix: str, segment_index: int, expected_frames: int) -> io.NodeOutput:
+        from .. import latents
+
+        return io.NodeOutput(latents.load(filename_prefix, segment_index, expected_frames))
+
+
+class H3LeanCheckpoint(io.ComfyNode):
+    DEFAULT_GIB = 8.0
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        kind = io.MatchType.Template("value", [io.Latent, io.Conditioning])
+        return io.Schema(
+            node_id="H3LeanCheckpoint",
+            display_name="H3 Lean Checkpoint",
+            category="h3lean",
+            description="Runs what is above it once. While nothing there changes, also after a restart, "
+            "the result is read from disk and no model is loaded for it.",
+            search_aliases=["cache latent", "cache conditioning", "disk cache"],
+            enable_expand=True,
+            inputs=[
+                io.MatchType.Input("value", kind, lazy=True, tooltip="A latent, or conditioning."),
+                io.Int.Input(
+                    "take",
+                    default=1,
+                    min=1,
+                    max=1_000_000,
+                    optional=True,
+                    tooltip="Raise this to run the nodes above again although nothing changed.",
+                ),
+                io.Boolean.Input(
+                    "trust_other_packs",
+                    default=False,
+                    optional=True,
+                    tooltip="Store results of other packs' nodes too. Only right if they depend on nothing but their "
+                    "inputs and the files that these name: no wildcard files, clocks, network or unseeded randomness.",
+                ),
+                io.Float.Input(
+                    "limit_gib",
+                    default=cls.DEFAULT_GIB,
+                    min=0.0,
+                    max=100_000.0,
+                    step=0.25,
+                    optional=True,
+                    advanced=True,
+                    tooltip="The size of the cache that all checkpoints share. What was used longest ago goes first. "
+                    "Latents saved by name are no part of it.",
+                ),
+            ],
+            outputs=[io.MatchType.Output(kind, display_name="value", tooltip="The same value.")],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    async def fingerprint_inputs(cls, **_: Any) -> str:
+        from .. import checkpoint
+
+        return await checkpoint.fingerprint(_running_graph(), cls.hidden.unique_id)
+
+    @classmethod
+    async def check_lazy_status(cls, take: int = 1, trust_other_packs: bool = False, **_: Any) -> list[str]:
+        from .. import checkpoint
+
+        decision = await checkpoint.decide(_running_graph(), cls.hidden.unique_id, take, trust_other_packs)
+        return ["value"] if decision.stored is None and not decision.copies else []
+
+    @classmethod
+    async def execute(
+        cls, value: Any, take: int = 1, trust_other_packs: bool = False, limit_gib: float = DEFAULT_GIB
+    ) -> io.NodeOutput:
+        from .. import checkpoint
+
+        graph, node_id = _running_graph(), cls.hidden.unique_id
+        if copies := (await checkpoint.decide(graph, node_id, take, trust_other_packs)).copies:
+            return io.NodeOutput([list(copies)[-1], 0], expand=copies)
+        value, text = await checkpoint.finish(graph, node_id, value, take, trust_other_packs, limit_gib)
+        return io.NodeOutput(value, ui=_report(node_id, text))
+
+
+def watch_prompts() -> None:
+    """Any prompt can leave a model in ComfyUI's memory, so a checkpoint must know how its file was then."""
+
+    def on_prompt(request: dict[str, Any]) -> dict[str, Any]:
+        graph = request.get("prompt", {}).values()
+        has_checkpoint = any(node.get("class_type") == "H3LeanCheckpoint" for node in graph)
+        for node in graph:
+            named_files.watch(node.get("inputs", {}))
+            if has_checkpoint:  # a graph taken from an image's metadata still has the fingerprints of that day
+                node.pop("is_changed", None)
+        return request
+
+    PromptServer.instance.add_on_prompt_handler(on_prompt)
+
+
+NODES = [H3LeanSaveLatent, H3LeanLoadLatent, H3LeanCheckpoint]
