@@ -96,4 +96,9 @@ class ProbeDigest(Witness):
         return {"ui": {"digest": [digest(value)]}}
 
 
-WITNESSES = ProbeCLIP, ProbeSteps, ProbeScale, ProbeAlways, ProbeNotIdempotent, ProbeDigest
+class ProbeSink(ProbeDigest):
+    def run(self, value: Any) -> dict[str, Any]:
+        return {"ui": {}}
+
+
+WITNESSES = ProbeCLIP, ProbeSteps, ProbeScale, ProbeAlways, ProbeNotIdempotent, ProbeDigest, ProbeSink

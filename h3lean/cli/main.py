@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import re
 import sys
@@ -83,11 +84,17 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--weights", choices=["int8", "bf16"], default="int8", help="default: int8")
     bench.add_argument("--error", action="store_true", help="also compare each result with a float32 run")
     bench.add_argument("--json", type=path, metavar="FILE", help="also write the results to this file")
+
+    inspect = commands.add_parser("inspect", help="check a saved latent and show what it holds")
+    inspect.add_argument("file", type=path, metavar="FILE", help="a .h3latent or .h3pass1 file")
+    inspect.add_argument("--json", action="store_true", help="print JSON, with the graph that made the latent")
     return root
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(parser().parse_args(argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot take every file's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         importlib.import_module(f".{arguments.pop('command')}", __package__).run(**arguments)
     except ModuleNotFoundError as error:

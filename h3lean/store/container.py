@@ -23,14 +23,14 @@ RECORD_LIMIT = HEADER_LIMIT // 4  # quoting it in the header can double it
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:
-    text = json.dumps({"version": VERSION, **record})
-    if len(text) > RECORD_LIMIT:
-        raise CheckpointError(f"{path} was not saved: its description is longer than {RECORD_LIMIT:,} characters.")
     stored = _separate(tensors)
     try:
+        text = json.dumps({"version": VERSION, **record})
+        if len(text) > RECORD_LIMIT:
+            raise ValueError(f"its description is longer than {RECORD_LIMIT:,} characters")
         with written_whole(path) as temporary:
             save_file(stored, temporary, {RECORD: text, CHECKSUM: _checksum(stored, text)})
-    except (OSError, SafetensorError) as error:
+    except (OSError, SafetensorError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} was not saved: {error}") from error
 
 

@@ -114,9 +114,9 @@ def _number(tensors: dict[str, Tensor], name: str) -> int:
 
 
 def _check(latent: Latent) -> None:
-    if latent.segment not in SEGMENTS:
+    if not isinstance(latent.segment, int) or latent.segment not in SEGMENTS:
         raise CheckpointError(f"segments run from {SEGMENTS[0]} to {SEGMENTS[-1]}, and this is {latent.segment}")
-    if not 0 <= latent.label <= MOST_FRAMES:
+    if not isinstance(latent.label, int) or not 0 <= latent.label <= MOST_FRAMES:
         raise CheckpointError(f"its frame label {latent.label} is not between 1 and {MOST_FRAMES:,}")
     _check_stream("video", latent.video, ("B", VIDEO_CHANNELS, "T", "H", "W"))
     if latent.audio is not None:
