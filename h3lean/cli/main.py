@@ -86,8 +86,15 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", type=path, metavar="FILE", help="also write the results to this file")
 
     inspect = commands.add_parser("inspect", help="check a saved latent and show what it holds")
-    inspect.add_argument("file", type=path, metavar="FILE", help="a .h3latent or .h3pass1 file")
     inspect.add_argument("--json", action="store_true", help="print JSON, with the graph that made the latent")
+
+    decode = commands.add_parser("decode", help="turn a saved latent into an MP4, without ComfyUI")
+    decode.add_argument("--vae", type=path, required=True, metavar="FILE", help="ComfyUI's H3 video VAE, fp16 or INT8")
+    decode.add_argument("--audio-vae", type=path, metavar="FILE", help="its audio VAE; without it the video is silent")
+    decode.add_argument("-o", "--output", type=path, required=True, metavar="FILE", help="the .mp4 to write or replace")
+    decode.add_argument("--device", help="cpu or cuda:N (default: the first GPU, if there is one)")
+    for command in (inspect, decode):
+        command.add_argument("file", type=path, metavar="FILE", help="a .h3latent or .h3pass1 file")
     return root
 
 
