@@ -23,6 +23,7 @@ from h3lean import synthetic
 from h3lean.geometry import Clip
 
 REPOSITORY = Path(__file__).parents[1]
+RUNS = itertools.count()
 
 Patch = tuple[str, dict[str, Any]]  # a node from MODEL to MODEL, and its other inputs
 
@@ -42,10 +43,31 @@ class Graph(dict[str, Any]):
         self[node_id] = {"class_type": kind, "inputs": inputs}
         return [node_id, 0]
 
+    def empty(self, clip: Clip) -> list[Any]:
+        return self.add("EmptyMiniMaxH3LatentAV", width=clip.width, height=clip.height, length=clip.frames)
+
+    def sample(
+        self, model: str, patches: Sequence[Patch], latent: Any, steps: int, seed: int = 0, out_of_memory_at: int = 0
+    ) -> list[Any]:
+        """Never served from ComfyUI's cache."""
+        add = self.add
+        patched = add("UNETLoader", unet_name=f"{model}.safetensors", weight_dtype="default")
+        for kind, inputs in patches:
+            patched = add(kind, model=patched, **inputs)
+        probed = add("ProbeInputs", model=patched, out_of_memory_at=out_of_memory_at, run=next(RUNS))
+        return add(
+            "SamplerCustomAdvanced",
+            noise=add("RandomNoise", noise_seed=seed),
+            guider=add("BasicGuider", model=probed, conditioning=[probed[0], 1]),
+            sampler=add("KSamplerSelect", sampler_name="res_multistep"),
+            sigmas=add("BasicScheduler", model=probed, scheduler="simple", steps=steps, denoise=1.0),
+            latent_image=latent,
+        )
+
 
 class Server:
     def __init__(self, port: int, log: Path) -> None:
-        self.url, self.log, self.runs = f"http://127.0.0.1:{port}", log, itertools.count()
+        self.url, self.log = f"http://127.0.0.1:{port}", log
 
     def request(self, path: str, body: Any = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
@@ -54,20 +76,7 @@ class Server:
 
     def submit(self, model: str, patches: Sequence[Patch], clip: Clip, steps: int, out_of_memory_at: int = 0) -> str:
         graph = Graph()
-        add = graph.add
-        patched = add("UNETLoader", unet_name=f"{model}.safetensors", weight_dtype="default")
-        for kind, inputs in patches:
-            patched = add(kind, model=patched, **inputs)
-        probed = add("ProbeInputs", model=patched, out_of_memory_at=out_of_memory_at, run=next(self.runs))
-        samples = add(
-            "SamplerCustomAdvanced",
-            noise=add("RandomNoise", noise_seed=0),
-            guider=add("BasicGuider", model=probed, conditioning=[probed[0], 1]),
-            sampler=add("KSamplerSelect", sampler_name="res_multistep"),
-            sigmas=add("BasicScheduler", model=probed, scheduler="simple", steps=steps, denoise=1.0),
-            latent_image=add("EmptyMiniMaxH3LatentAV", width=clip.width, height=clip.height, length=clip.frames),
-        )
-        add("ProbeResult", samples=samples)
+        graph.add("ProbeResult", samples=graph.sample(model, patches, graph.empty(clip), steps, 0, out_of_memory_at))
         return self.request("/prompt", {"prompt": graph})["prompt_id"]
 
     def run(self, graph: dict[str, Any]) -> dict[str, Any]:

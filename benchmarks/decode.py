@@ -38,6 +38,12 @@ def noise(shape: tuple[int, ...]) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
+def load(tensors: dict[str, Any], dtype: torch.dtype) -> Any:
+    stored = synthetic.as_stored(tensors)
+    with torch.device("cuda"):  # the host would build it in system memory first
+        return load_vae(stored, dtype=dtype)
+
+
 def composed_block(block: Any, x: Tensor, rotations: Tensor) -> Tensor:
     def linear(layer: Any, values: Tensor, **fusions: Any) -> Tensor:
         plain = layer.weight.layout_cls.get_plain_tensors(layer.weight)
@@ -109,6 +115,21 @@ def decoders(vae: Any, weights: str) -> dict[str, Callable[[Tensor], Tensor]]:
     return stock | {"lean": make_lean_vae(vae).decode, "kitchen": make_lean_vae(vae, kernels="kitchen").decode}
 
 
+def encodes(vae: Any, reference: Any) -> Iterator[tuple[str, dict[str, float]]]:
+    from h3lean.hosts.comfyui.vae import make_lean_vae
+
+    pixels = noise((1, 768, 1344, 3)).sigmoid().repeat(68, 1, 1, 1)
+    small = noise((17, 256, 256, 3)).sigmoid()
+    exact, lean = reference.encode(small), make_lean_vae(vae)
+    for name, encoder, lengths in (("stock", vae, (1, 34)), ("lean", lean, (1, 34, 68))):
+        yield f"encode {name} error", {"error": round(relative_error(encoder.encode(small), exact), 6)}
+        encoder.encode(small[:1])
+        for frames in lengths:
+            with measured(vae.first_stage_model.decoder) as row:
+                encoder.encode(pixels[:frames])
+            yield f"encode {name} 1344x768x{frames}", row
+
+
 @torch.inference_mode()
 def main(comfyui: Path, output: Path, clips: list[Clip], folder: Path) -> None:
     results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "comfyui": import_comfyui(comfyui)}
@@ -123,9 +144,7 @@ def main(comfyui: Path, output: Path, clips: list[Clip], folder: Path) -> None:
     audio_vae = load_vae(synthetic_vae.audio_vae(synthetic_vae.AudioRecipe(), "cuda"))
     for weights in ("fp16", "int8"):
         tensors = synthetic_vae.video_vae(synthetic_vae.VideoRecipe(weights=weights), "cuda")
-        with torch.device("cuda"):  # the host would build both in system memory first
-            reference = load_vae(synthetic.in_float32(tensors), dtype=torch.float32)
-            vae = load_vae(synthetic.as_stored(tensors), dtype=torch.float16)
+        reference, vae = load(synthetic.in_float32(tensors), torch.float32), load(tensors, torch.float16)
         exact, decoder = reference.decode(noise(SMALL.video_shape)), vae.first_stage_model.decoder
         for name, decode in decoders(vae, weights).items():
             record(
@@ -136,6 +155,9 @@ def main(comfyui: Path, output: Path, clips: list[Clip], folder: Path) -> None:
                     frames = decode(noise(clip.video_shape))
                 record(f"{weights} {name} {clip}", row)
                 del frames
+        if weights == "fp16":  # both files hold the same encoder
+            for name, row in encodes(vae, reference):
+                record(name, row)
         for name in ("stock", "lean"):
             to_mp4(vae, audio_vae, Clip(64, 64, clips[0].frames), name == "lean", folder / "warm.mp4")
             with measured(decoder) as row:

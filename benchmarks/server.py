@@ -2,7 +2,7 @@
 
     python -m benchmarks.server COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json
 
-It writes 21 GB of random weights to SCRATCH_FOLDER, unless they are there already.
+It writes 29 GB of random weights to SCRATCH_FOLDER, unless they are there already.
 """
 
 from __future__ import annotations
@@ -15,25 +15,17 @@ from typing import Any
 
 import torch
 
-from h3lean import synthetic
 from h3lean.geometry import Clip
 from h3lean.plan import GIB
 
-from .comfy_server import Server, serve, write_model
+from .comfy_server import Server, serve
+from .full_size import write_models
 
 LEAN = [("H3LeanModel", {"attention": "auto", "memory": "auto"})]
 INT8 = [("H3LeanModel", {"attention": "int8", "memory": "auto"})]
 SPARSE = [*INT8, ("H3LeanSparse", {"method": "sol", "density": 0.15, "steps": "middle", "min_tokens": 12288})]
 LORA = [("LoraLoaderModelOnly", {"lora_name": "lora.safetensors", "strength_model": 1.0})]
 DEFAULT = Clip(864, 480, 124)
-
-
-def write_models(base: Path) -> None:
-    if not (base / "models" / "loras" / "lora.safetensors").exists():
-        for name, blocks in (("few", 3), ("full", 50)):
-            tensors = synthetic.checkpoint(synthetic.Recipe(blocks=blocks), "cuda")
-            write_model(base, "diffusion_models", name, tensors)
-        write_model(base, "loras", "lora", synthetic.lora(tensors, synthetic.LINEARS))
 
 
 def cancel(server: Server) -> dict[str, Any]:
@@ -46,7 +38,6 @@ def cancel(server: Server) -> dict[str, Any]:
 
 def main(comfyui: Path, base: Path, output: Path) -> None:
     write_models(base)
-    torch.cuda.empty_cache()
     results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
 
     def hold(size: int) -> torch.Tensor:

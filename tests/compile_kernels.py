@@ -41,6 +41,9 @@ def launch_all(tokens, heads):
     load("kernels.modulate").modulate(x, norm, x.dtype)
     load("kernels.residual").add_gated_(x, x, gate)
     load("kernels.swiglu").swiglu(zeros(tokens, 28672), True)
+    padding = load("kernels.padding")
+    for affine in (None, padding.GroupNorm(zeros(128), zeros(128), 1e-6)):
+        padding.norm_and_pad(zeros(1, 128, 2, heads, heads + 1), affine, heads % 4 // 2, heads % 4)
     if CAPABILITY != 90:
         return
 
@@ -61,6 +64,18 @@ def launch_all(tokens, heads):
     matmul.project_residual_(x, attended, weight(5376, 7168), gate)
     matmul.project_swiglu_(hidden := zeros(tokens, 14336), rounded, weight(28672, 5376), True)
     matmul.project_residual_(x, quantize.quantize_rows(hidden), weight(5376, 14336), gate)
+
+    x, bias = x[:, :2048].half(), zeros(16384).half()
+    rotary, gate = (
+        operands.Rotary(zeros(2, 64).float(), 1e-5, zeros(tokens, 24, 2, 2).half()),
+        operands.Gate(x[:1], rows),
+    )
+    qkv = zeros(tokens, 6144).half()
+    load("kernels.bounded").bounded_attention(*operands.split_heads(qkv[None], 64, interleaved=True))
+    for operand in (weight, lambda *shape: zeros(*shape).half()):
+        matmul.project_heads_(qkv, operand(tokens, 2048), operand(6144, 2048), rotary, bias, interleaved=True)
+        matmul.project_swiglu_(zeros(tokens, 8192).half(), operand(tokens, 2048), operand(16384, 2048), True, bias)
+        matmul.project_residual_(x, operand(tokens, 8192), operand(2048, 8192), gate, bias)
 
 
 def load(module):

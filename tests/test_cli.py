@@ -6,13 +6,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import frames_of
 
 from h3lean.cli.main import main, parser
 from h3lean.geometry import Clip
 
 
-def test_demo_shows_less_memory_and_the_same_result(capsys):
+def test_demo_shows_less_memory_and_the_same_result(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     assert main(["demo"]) == 0
+    assert len(frames_of(tmp_path / "h3lean-demo.mp4")) == (124 if torch.cuda.is_available() else 73)
     output = capsys.readouterr().out
     stock, lean = map(int, re.findall(r"(\d+) MiB", output))
     assert lean < stock / 2
@@ -50,10 +53,13 @@ def test_bench_writes_its_table_and_json(tmp_path, capsys, monkeypatch):
     assert modes["lowest"]["peak_bytes"] < modes["stock"]["peak_bytes"]
 
 
-def test_the_demo_runs_with_no_triton_installed():
-    script = "import sys; sys.modules['triton'] = None; from h3lean.cli.main import main; sys.exit(main(['demo']))"
+def test_the_demo_runs_with_no_triton_installed(tmp_path):
+    script = "import sys; sys.modules['triton'] = None; from h3lean.cli.main import main; sys.exit(main())"
     process = subprocess.run(
-        [sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True
+        [sys.executable, "-c", script, "demo", "-o", tmp_path / "demo.mp4"],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
     )
     assert process.returncode == 0, process.stderr
     assert "difference from stock" in process.stdout

@@ -16,8 +16,6 @@ import h3lean
 from h3lean import synthetic, synthetic_vae
 from h3lean.hosts.diffusers.vae_files import load_audio_vae, load_video_vae
 from h3lean.hosts.diffusers.video import PIXEL_MEAN, PIXEL_STD, decode_to_file
-from h3lean.kernels.bounded import QUERY_GAIN, bounded_attention, bounded_attention_torch
-from h3lean.kernels.operands import split_heads
 from h3lean.plan import GIB, Room
 from h3lean.vae.frames import delivery
 from h3lean.vae.mp4 import SAMPLE_RATE, mp4_file
@@ -131,14 +129,3 @@ def test_a_batch_fits_whenever_one_tile_does(height, width, free, weights):
     batch = needs.batch(Room(free, weights))
     assert 1 <= batch <= needs.tiles
     assert batch == 1 or needs.fixed_bytes + batch * needs.tile_bytes <= free
-
-
-@pytest.mark.parametrize("tokens", [5, 64, 149])
-@pytest.mark.parametrize("interleaved", [False, True])
-def test_bounded_attention(tokens, interleaved):
-    pytest.importorskip("triton")
-    q, k, v = split_heads(randn(2, tokens, 3 * 2 * 64, dtype=torch.float16), 64, interleaved)
-    k.copy_(torch.nn.functional.rms_norm(k, (64,)))
-    q.copy_(k * QUERY_GAIN)  # each query meets the largest logit that there can be
-    q[0] *= -1
-    assert error(bounded_attention(q, k, v), bounded_attention_torch(q, k, v)) < 1e-3

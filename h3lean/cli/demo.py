@@ -1,13 +1,18 @@
-"""`h3lean demo`: a seeded miniature H3, sampled by diffusers alone and through h3lean."""
+"""`h3lean demo`: a seeded miniature H3, sampled by diffusers alone and through h3lean, then decoded to a file."""
 
 from __future__ import annotations
 
-import torch
+from pathlib import Path
 
-from .. import synthetic
+import torch
+from torch import Tensor
+
+from .. import synthetic, synthetic_vae
 from ..compare import relative_error
 from ..geometry import Clip, Widths
 from ..hosts.diffusers.standalone import DiffusersSubject
+from ..hosts.diffusers.vae_files import load_audio_vae, load_video_vae
+from ..hosts.diffusers.video import decode_to_file
 from ..plan import MIB
 from ..settings import Settings
 from .measure import StepMeter, native_dtype, print_table
@@ -16,7 +21,7 @@ WIDTHS = Widths(hidden=512, heads=8, ffn=1536)
 STEPS = 2
 
 
-def run() -> None:
+def run(output: Path) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = native_dtype(device)
     clip = Clip(1344, 768, 124) if device.type == "cuda" else Clip(512, 320, 73)
@@ -34,3 +39,16 @@ def run() -> None:
     print_table(rows)
     video, audio = (relative_error(lean, stock) for stock, lean in zip(*results, strict=True))
     print(f"\nRelative difference from stock: video {video:.1e}, audio {audio:.1e}")
+    _write_video(*results[-1], clip, output)
+
+
+def _write_video(video_tokens: Tensor, audio_tokens: Tensor, clip: Clip, output: Path) -> None:
+    device, (_, channels, frames, height, width) = video_tokens.device, clip.video_shape
+    patches = video_tokens.view(1, frames, height // 2, width // 2, channels, 2, 2)
+    video = patches.permute(0, 4, 1, 2, 5, 3, 6).reshape(clip.video_shape)
+    audio = audio_tokens.transpose(1, 2).reshape(clip.audio_shape)
+    # In float32, which spares the demo the compiling of the VAE's kernels.
+    vae = load_video_vae(synthetic.in_float32(synthetic_vae.video_vae(synthetic_vae.MINIATURE)), device, torch.float32)
+    audio_vae = load_audio_vae(synthetic_vae.audio_vae(synthetic_vae.MINIATURE_AUDIO), device)
+    written = decode_to_file(vae, audio_vae, video, audio, output)
+    print(f"Wrote {written} frames to {output}. With random weights, picture and sound are noise.")

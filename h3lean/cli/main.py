@@ -53,7 +53,8 @@ def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog="h3lean", description="MiniMax H3 in far less GPU memory, and faster.")
     root.add_argument("--version", action="version", version=f"h3lean {__version__}")
     commands = root.add_subparsers(dest="command", required=True)
-    commands.add_parser("demo", help="sample a miniature H3 with and without h3lean; needs no GPU and no downloads")
+    demo = commands.add_parser("demo", help="sample and decode a miniature H3; needs no GPU and no downloads")
+    demo.add_argument("-o", "--output", type=path, default="h3lean-demo.mp4", help="default: h3lean-demo.mp4")
 
     bench = commands.add_parser("bench", help="time full-width blocks with random weights on this GPU, against stock")
     bench.add_argument(

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from support import CLIP, CUT, error, miniature
+from support import CLIP, CUT, error, frames_of, miniature
 
 from benchmarks.comfy_server import serve, write_model
-from h3lean import synthetic
+from benchmarks.decode_server import graph
+from h3lean import synthetic, synthetic_vae
 from h3lean.geometry import Clip
 
 LEAN = ("H3LeanModel", {"attention": "auto", "memory": "auto"})
@@ -16,6 +17,8 @@ def server(comfyui, tmp_path_factory):
     base = tmp_path_factory.mktemp("server")
     write_model(base, "diffusion_models", "mini", miniature("int8"))
     write_model(base, "loras", "lora", synthetic.lora(miniature(), synthetic.LINEARS))
+    write_model(base, "vae", "int8", synthetic_vae.video_vae(synthetic_vae.MINIATURE))
+    write_model(base, "vae", "audio", synthetic_vae.audio_vae(synthetic_vae.MINIATURE_AUDIO))
     with serve(comfyui, base) as server:
         yield server
 
@@ -47,3 +50,15 @@ def test_out_of_memory_is_survived_with_the_same_result(server):
 def test_a_refusal_reaches_the_user(server):
     result = server.sample("mini", [("H3LeanModel", {**LEAN[1], "budget_gib": 0.25})], Clip(1920, 1088, 362), 1)
     assert "frames at 1920x1088" in result["failed"]
+
+
+def test_a_sample_is_decoded_into_a_saved_video(server):
+    saved = next(iter(server.run(graph(CLIP, "file", "mini", "int8")).values()))["images"][0]
+    assert frames_of(server.log.parent / "output" / saved["filename"]).shape == (22, 160, 192, 3)
+
+
+@pytest.mark.parametrize("ending", ["lean", "barrier"])
+def test_the_stock_decode_nodes_follow_ours(server, ending):
+    logged = len(server.log.read_text(encoding="utf-8"))
+    assert "failed" not in server.run(graph(CLIP, ending, "mini", "int8"))
+    assert {"lean": "decoding up to", "barrier": "released"}[ending] in server.log.read_text(encoding="utf-8")[logged:]

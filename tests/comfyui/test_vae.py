@@ -14,6 +14,7 @@ from support import DEVICE, error, frames_of, randn
 from benchmarks.probe_nodes.vaes import load_vae
 from h3lean import DoesNotFitError, NonFiniteError, UnsupportedError, synthetic, synthetic_vae
 from h3lean.geometry import Clip
+from h3lean.kernels.padding import norm_and_pad_torch
 
 SEVERAL_TILES = (1, 24, 12, 2, 30)  # two windows of three
 KERNELS = ["auto", "kitchen", "no_triton"] if DEVICE.type == "cuda" else ["auto"]
@@ -164,12 +165,25 @@ def test_a_patched_block_or_layer_still_counts(vae):
 
 
 def test_encoding_is_recovered(vae, monkeypatch):
-    pixels = randn(22, 32, 288, 3).sigmoid().cpu()
+    pixels = randn(18, 32, 272, 3).sigmoid().cpu()
     expected = lean(vae).encode(pixels)
     assert error(expected, vae.encode(pixels)) < 2e-3
     sizes = fail_at(monkeypatch, vae.first_stage_model.quant_conv, {4})
     assert torch.equal(lean(vae).encode(pixels), expected)
     assert len(sizes) == 6
+
+
+@pytest.mark.parametrize("frames", [1, 5])
+def test_the_fused_encoder_equals_stock(vae, frames, monkeypatch):
+    from h3lean.hosts.comfyui import encoder
+
+    # The interpreter is too slow for a whole encoder, so on the CPU the kernel's twin stands in.
+    calls, kernel = [], encoder.norm_and_pad if DEVICE.type == "cuda" else norm_and_pad_torch
+    monkeypatch.setattr(encoder, "norm_and_pad", lambda *args: calls.append(1) or kernel(*args))
+    monkeypatch.setattr(encoder.Platform, "why_no_triton", lambda _: None)
+    pixels = randn(frames, 32, 64, 3).sigmoid().cpu()
+    assert error(lean(vae).encode(pixels), vae.encode(pixels)) < 2e-3
+    assert len(calls) == 16
 
 
 def test_audio_is_recovered(audio_vae, monkeypatch):

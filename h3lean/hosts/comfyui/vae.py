@@ -15,12 +15,14 @@ from torch import Tensor
 
 from ...errors import UnsupportedError
 from ...geometry import VIDEO_CHANNELS
+from ...kernels.support import Platform
 from ...plan import MIB
 from ...vae.frames import Deliver, Sink, TensorSink, delivery
 from ...vae.latents import require_latent
 from ...vae.recovery import Needs, Recovery
 from ..modules import replaced
 from .decoder import block_arguments, lean_decoder
+from .encoder import fused_encoder
 from .memory import VaeHost, require_system_memory
 from .rescue import rescued
 
@@ -90,7 +92,9 @@ class LeanVae:
             raise UnsupportedError(f"H3's {kind_of(self)} VAE cannot encode this input. Connect the other VAE.")
         model, needs = self.first_stage_model, Needs(int(self.memory_used_encode(shape, self.vae_dtype)))
         with (
+            management.cuda_device_context(self.device),
             _guarded(self, "encode", needs) as recovery,
+            fused_encoder(model, Platform(self.device, self.vae_dtype, self.kernels)),
             replaced(model, "encode", recovery.guard(model.encode, making_room=True)),
         ):
             return super().encode(pixel_samples, *args, **kwargs)  # type: ignore[misc]

@@ -1,0 +1,99 @@
+"""Decoding in a real ComfyUI server, after a sample has filled a small card with streamed weights.
+
+    python -m benchmarks.decode_server COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json
+
+The flags are those of Comfy-Org/ComfyUI#15453. It writes 29 GB of random weights to SCRATCH_FOLDER.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from h3lean.geometry import Clip
+from h3lean.plan import GIB, MIB
+
+from .comfy_server import Graph, Server, serve
+from .full_size import write_models
+
+
+def graph(clip: Clip, ending: str, model: str | None = "full", vae: str = "fp16") -> Graph:
+    """One sampling step, or none, and an `ending`: stock, barrier, lean or file."""
+    nodes = Graph()
+    add = nodes.add
+    samples = nodes.empty(clip)
+    if model:
+        samples = nodes.sample(model, [("H3LeanModel", {"attention": "auto", "memory": "auto"})], samples, 1)
+    vaes = [add("ProbeVAELoader", vae_name=f"{name}.safetensors") for name in (vae, "audio")]
+    if ending == "file":
+        video = add("H3LeanDecodeVideo", samples=samples, vae=vaes[0], audio_vae=vaes[1])
+        add("SaveVideo", video=video, filename_prefix="clip", format="auto", codec="auto")
+        return nodes
+    if ending == "barrier":
+        samples = add("H3LeanBarrier", av_latent=samples)
+    for decoder, loaded in zip(("VAEDecode", "VAEDecodeAudio"), vaes, strict=True):
+        chosen = add("H3LeanVAE", vae=loaded, device="default") if ending == "lean" else loaded
+        add("PreviewAny", source=add(decoder, samples=samples, vae=chosen))
+    return nodes
+
+
+def watch(server: Server, nodes: Graph) -> dict[str, Any]:
+    process, logged = psutil.Process().children()[-1], server.log.stat().st_size
+    peak, start = 0, time.perf_counter()
+    with ThreadPoolExecutor(1) as thread:
+        outputs = thread.submit(server.run, nodes)
+        while not outputs.done():
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.02)
+    lines = server.log.read_bytes()[logged:].decode().splitlines()
+    return {
+        "failed": outputs.result().get("failed"),
+        "out_of_memory": sum("out of memory" in line.lower() for line in lines),
+        "seconds": round(time.perf_counter() - start, 1),
+        "peak_ram_mib": peak // MIB,
+        "log": [line.partition("h3lean: ")[2] for line in lines if "h3lean: decod" in line or "h3lean: rel" in line],
+    }
+
+
+def main(comfyui: Path, base: Path, output: Path) -> None:
+    write_models(base)
+    results: dict[str, Any] = {"card": torch.cuda.get_device_name()}
+
+    def record(name: str, nodes: Graph) -> None:
+        results[name] = watch(server, nodes)
+        print(name, results[name], flush=True)
+        output.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+
+    def leave(gib: float) -> None:
+        """The server's own CUDA context comes out of what is left, as on a card of that size."""
+        held.append(torch.empty(free - sum(map(len, held)) - int(gib * GIB), dtype=torch.uint8, device="cuda"))
+
+    held: list[torch.Tensor] = []
+    free = torch.cuda.mem_get_info()[0]
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    leave(15.5)
+    with serve(comfyui, base, "--fast", "--reserve-vram", "1.5") as server:
+        for frames in (22, 124, 362):
+            record(f"to file, 1344x768x{frames}", graph(Clip(1344, 768, frames), "file", None, "int8"))
+        for run, frames in enumerate(5 * (243, 362)):
+            record(f"15.5 GiB, {frames} frames, lean, run {run + 1}", graph(Clip(864, 480, frames), "lean"))
+        record("15.5 GiB, 243 frames, stock", graph(Clip(864, 480, 243), "stock"))
+        record("15.5 GiB, 22 frames, barrier", graph(Clip(864, 480, 22), "barrier"))
+        server.request("/free", {"unload_models": True})
+        time.sleep(3)
+        leave(4)
+        time.sleep(2)  # the server polls for free memory
+        record("4 GiB, 243 frames, lean", graph(Clip(864, 480, 243), "lean"))
+        record("4 GiB, 362 frames, to file", graph(Clip(864, 480, 362), "file"))
+
+
+if __name__ == "__main__":
+    main(*(Path(argument).resolve() for argument in sys.argv[1:]))
