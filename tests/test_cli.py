@@ -15,7 +15,7 @@ from h3lean.geometry import Clip
 def test_demo_shows_less_memory_and_the_same_result(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["demo"]) == 0
-    assert len(frames_of(tmp_path / "h3lean-demo.mp4")) == (124 if torch.cuda.is_available() else 73)
+    assert len(frames_of(tmp_path / "h3lean-demo.mp4")) == (124 if torch.cuda.is_available() else 107)
     output = capsys.readouterr().out
     stock, lean = map(int, re.findall(r"(\d+) MiB", output))
     assert lean < stock / 2

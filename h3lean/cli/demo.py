@@ -24,7 +24,7 @@ STEPS = 2
 def run(output: Path) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = native_dtype(device)
-    clip = Clip(1344, 768, 124) if device.type == "cuda" else Clip(512, 320, 73)
+    clip = Clip(1344, 768, 124) if device.type == "cuda" else Clip(448, 256, 107)
     # So small a model would fit in one piece, so the demo asks for the cuts that a real one gets.
     settings = Settings(heads_per_group=2, chunk_tokens=8192 if device.type == "cuda" else 512)
     print(f"Sampling a miniature H3 with random weights: {clip}, {STEPS} steps, {dtype} on {device}.\n", flush=True)
@@ -39,10 +39,11 @@ def run(output: Path) -> None:
     print_table(rows)
     video, audio = (relative_error(lean, stock) for stock, lean in zip(*results, strict=True))
     print(f"\nRelative difference from stock: video {video:.1e}, audio {audio:.1e}")
-    _write_video(*results[-1], clip, output)
+    _write_video(results[-1], clip, output)
 
 
-def _write_video(video_tokens: Tensor, audio_tokens: Tensor, clip: Clip, output: Path) -> None:
+def _write_video(tokens: list[Tensor], clip: Clip, output: Path) -> None:
+    video_tokens, audio_tokens = tokens
     device, (_, channels, frames, height, width) = video_tokens.device, clip.video_shape
     patches = video_tokens.view(1, frames, height // 2, width // 2, channels, 2, 2)
     video = patches.permute(0, 4, 1, 2, 5, 3, 6).reshape(clip.video_shape)
