@@ -77,7 +77,7 @@ def test_the_file_holds_the_decoded_frames(latents, frames, tmp_path, monkeypatc
     vae, z, written = load(), randn(1, 24, latents, 2, 2), []
     audio_vae = load_audio_vae(synthetic_vae.audio_vae(synthetic_vae.MINIATURE_AUDIO), DEVICE)
     write = h3lean.vae.mp4.Mp4Sink.write
-    monkeypatch.setattr(h3lean.vae.mp4.Mp4Sink, "write", lambda *args: (written.append(args[1]), write(*args)))
+    monkeypatch.setattr(h3lean.vae.mp4.Mp4Sink, "write", lambda *args: (written.append(args[1].clone()), write(*args)))
     assert decode_to_file(vae, audio_vae, z, randn(1, 32, 2, 8), tmp_path / "a: 视频.mp4") == frames
     assert frames_of(tmp_path / "a: 视频.mp4").shape == (frames, 32, 32, 3)
     if latents >= 7:
@@ -86,7 +86,7 @@ def test_the_file_holds_the_decoded_frames(latents, frames, tmp_path, monkeypatc
         )
         raw = vae.decode(z * std + mean).sample[0].movedim(0, -1)
         expected = (raw * raw.new_tensor(PIXEL_STD) + raw.new_tensor(PIXEL_MEAN)).clamp(0, 1) * 255
-        assert (torch.cat(written) - expected).abs().max() < 1.1
+        assert (torch.stack(written) - expected.cpu()).abs().max() < 1.1
 
 
 @pytest.mark.parametrize("srgb", [False, True])

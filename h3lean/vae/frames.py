@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,22 +13,21 @@ from torch import Tensor
 
 class Sink(Protocol):
     def prepare(self, frames: Tensor) -> Tensor:
-        """On the GPU, from `[3, frames, height, width]` in 0 to 1. This alone may allocate there."""
+        """On the GPU: from `[3, frames, height, width]` in 0 to 1, to a contiguous tensor with the frames first."""
 
-    def write(self, prepared: Tensor, start: int) -> None:
-        """On the second thread, in order."""
+    def write(self, frame: Tensor) -> None:
+        """On the second thread, in order. The frame is in system memory, until the call returns."""
 
 
 class TensorSink:
     def __init__(self, video: Tensor) -> None:
-        self.video = video
+        self._dtype, self._frames = video.dtype, iter(video.unbind(1))
 
     def prepare(self, frames: Tensor) -> Tensor:
-        return frames.to(self.video.dtype).contiguous()
+        return frames.transpose(0, 1).to(self._dtype, memory_format=torch.contiguous_format, copy=True)
 
-    def write(self, prepared: Tensor, start: int) -> None:
-        for channel, values in zip(self.video, prepared, strict=True):  # each is contiguous, so nothing is staged
-            channel[start : start + len(values)].copy_(values)
+    def write(self, frame: Tensor) -> None:
+        next(self._frames).copy_(frame)
 
 
 Deliver = Callable[[Tensor, int], None]  # frames, and the number of the first
@@ -42,14 +41,10 @@ def delivery(sink: Sink, device: torch.device) -> Iterator[Deliver]:
     delivered = 0
 
     @torch.inference_mode()
-    def write(prepared: list[Tensor], start: int, ready: Any) -> None:
-        if side is None:
-            return sink.write(prepared.pop(), start)
-        ready.synchronize()
+    def write(frames: Tensor, staging: Tensor) -> None:
         with torch.cuda.stream(side):
-            sink.write(prepared[0], start)
-        side.synchronize()
-        return prepared.clear()
+            for frame in frames:
+                sink.write(staging.copy_(frame))
 
     def deliver(frames: Tensor, start: int) -> None:
         nonlocal pending, delivered
@@ -58,9 +53,12 @@ def delivery(sink: Sink, device: torch.device) -> Iterator[Deliver]:
         if pending:
             pending.result()
         prepared = sink.prepare(frames)
-        ready = torch.cuda.current_stream(device).record_event() if side else None
-        pending = thread.submit(write, [prepared if side else prepared.cpu()], start, ready)
-        delivered = start + frames.shape[1]
+        # A copy to pageable memory would hold up the other thread's launches.
+        staging = torch.empty_like(prepared[0], device="cpu", pin_memory=side is not None)
+        if side:
+            side.wait_stream(torch.cuda.current_stream(device))
+        pending = thread.submit(write, prepared if side else prepared.cpu(), staging)
+        delivered = start + len(prepared)
 
     with ThreadPoolExecutor(1, "h3lean") as thread:
         yield deliver

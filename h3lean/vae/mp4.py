@@ -42,7 +42,8 @@ class Mp4Sink:
         self._video.codec_context.thread_type = "FRAME"  # faster than PyAV's slices, and a smaller file
         for name, value in SRGB_TAGS.items() if srgb else ():
             setattr(self._video.codec_context, name, value)
-        self._audio = None if sound is None else container.add_stream("aac", SAMPLE_RATE, layout="stereo")
+        if sound is not None:
+            container.add_stream("aac", SAMPLE_RATE, layout="stereo")
 
     def prepare(self, frames: Tensor) -> Tensor:
         pictures = frames.new_empty(*frames.shape[1:], 3, dtype=torch.uint8)
@@ -50,18 +51,17 @@ class Mp4Sink:
             picture.copy_(frame * 255)
         return pictures
 
-    def write(self, prepared: Tensor, start: int) -> None:
-        heard = _samples(self._frames)
-        for picture in prepared:
-            frame = av.VideoFrame.from_numpy_buffer(picture.cpu().numpy(), format="rgb24")
-            frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709" if self._srgb else None)
-            frame.pts, self._frames = self._frames, self._frames + 1
-            self._container.mux(self._video.encode(frame))
-        if self._audio and self._sound is not None and heard < self._sound.shape[1]:
+    def write(self, frame: Tensor) -> None:
+        picture = av.VideoFrame.from_numpy_buffer(frame.numpy(), format="rgb24")
+        picture = picture.reformat(format="yuv420p", dst_colorspace="ITU709" if self._srgb else None)
+        picture.pts, heard = self._frames, _samples(self._frames)
+        self._container.mux(self._video.encode(picture))
+        self._frames += 1
+        if self._sound is not None and heard < self._sound.shape[1]:
             samples = self._sound[:, heard : _samples(self._frames)].contiguous().numpy()
             sound = av.AudioFrame.from_ndarray(samples, format="fltp", layout="stereo")
             sound.sample_rate, sound.pts = SAMPLE_RATE, heard
-            self._container.mux(self._audio.encode(sound))
+            self._container.mux(self._container.streams.audio[0].encode(sound))
 
 
 @contextmanager

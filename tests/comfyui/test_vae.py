@@ -127,7 +127,7 @@ def test_out_of_memory_goes_on_from_the_failed_window(weights, calls, sizes, mon
 @pytest.mark.parametrize("method", ["blend", "_finalize_pixels"])
 def test_out_of_memory_between_windows_repeats_no_frame(vae, method, monkeypatch):
     samples = latent(Clip(32, 32, 56))
-    expected = frames_of(to_file(samples, vae).get_stream_source())
+    expected = frames_of(to_file(samples, vae, crf=0).get_stream_source())
     kind, calls = type(vae.first_stage_model), itertools.count(1)
     original = getattr(kind, method)
 
@@ -137,7 +137,7 @@ def test_out_of_memory_between_windows_repeats_no_frame(vae, method, monkeypatch
         return original(*args, **kwargs)
 
     monkeypatch.setattr(kind, method, failing)
-    assert torch.equal(frames_of(to_file(samples, vae).get_stream_source()), expected)
+    assert torch.equal(frames_of(to_file(samples, vae, crf=0).get_stream_source()), expected)
 
 
 def test_a_decode_that_cannot_fit_says_so_and_keeps_the_latent(vae, monkeypatch, tmp_path):
@@ -266,9 +266,9 @@ def test_stills_batches_and_latents_without_audio(vae, audio_vae):
 
 def test_a_variant_that_cannot_stream_still_gives_a_file(vae, monkeypatch):
     samples = latent(Clip(32, 32, 22))
-    expected = frames_of(to_file(samples, vae).get_stream_source())
+    expected = frames_of(to_file(samples, vae, crf=0).get_stream_source())
     monkeypatch.setattr(type(vae.first_stage_model), "comfy_has_chunked_io", False)
-    assert torch.equal(frames_of(to_file(samples, vae).get_stream_source()), expected)
+    assert torch.equal(frames_of(to_file(samples, vae, crf=0).get_stream_source()), expected)
 
 
 def test_progress_is_shown_and_a_cancel_leaves_no_file(vae, monkeypatch, tmp_path):
