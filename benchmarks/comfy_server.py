@@ -28,6 +28,14 @@ RUNS = itertools.count()
 Patch = tuple[str, dict[str, Any]]  # a node from MODEL to MODEL, and its other inputs
 
 
+def lean(**widgets: Any) -> list[Patch]:
+    return [("H3LeanModel", {"attention": "auto", "memory": "auto", **widgets})]
+
+
+def lora(name: str, loader: str = "LoraLoaderModelOnly") -> list[Patch]:
+    return [(loader, {"lora_name": f"{name}.safetensors", "strength_model": 1.0})]
+
+
 def write_model(base: Path, folder: str, name: str, tensors: dict[str, Any]) -> None:
     (base / "models" / folder).mkdir(parents=True, exist_ok=True)
     stored = {key: tensor.cpu().contiguous() for key, tensor in synthetic.as_stored(tensors).items()}
@@ -44,21 +52,28 @@ class Graph(dict[str, Any]):
         return [node_id, 0]
 
     def empty(self, clip: Clip) -> list[Any]:
-        return self.add("EmptyMiniMaxH3LatentAV", width=clip.width, height=clip.height, length=clip.frames)
+        return self.add("EmptyMiniMaxH3LatentAV", width=clip.width, height=clip.height, length=max(5, clip.frames))
 
     def sample(
-        self, model: str, patches: Sequence[Patch], latent: Any, steps: int, seed: int = 0, out_of_memory_at: int = 0
+        self,
+        model: str,
+        patches: Sequence[Patch],
+        latent: Any,
+        steps: int,
+        out_of_memory_at: int = 0,
+        scene: str = "text",
+        conditioning: Any = None,
     ) -> list[Any]:
         """Never served from ComfyUI's cache."""
         add = self.add
         patched = add("UNETLoader", unet_name=f"{model}.safetensors", weight_dtype="default")
         for kind, inputs in patches:
             patched = add(kind, model=patched, **inputs)
-        probed = add("ProbeInputs", model=patched, out_of_memory_at=out_of_memory_at, run=next(RUNS))
+        probed = add("ProbeInputs", model=patched, out_of_memory_at=out_of_memory_at, run=next(RUNS), scene=scene)
         return add(
             "SamplerCustomAdvanced",
-            noise=add("RandomNoise", noise_seed=seed),
-            guider=add("BasicGuider", model=probed, conditioning=[probed[0], 1]),
+            noise=add("RandomNoise", noise_seed=0),
+            guider=add("BasicGuider", model=probed, conditioning=conditioning or [probed[0], 1]),
             sampler=add("KSamplerSelect", sampler_name="res_multistep"),
             sigmas=add("BasicScheduler", model=probed, scheduler="simple", steps=steps, denoise=1.0),
             latent_image=latent,
@@ -76,13 +91,22 @@ class Server:
 
     def submit(self, model: str, patches: Sequence[Patch], clip: Clip, steps: int, out_of_memory_at: int = 0) -> str:
         graph = Graph()
-        graph.add("ProbeResult", samples=graph.sample(model, patches, graph.empty(clip), steps, 0, out_of_memory_at))
+        graph.add("ProbeResult", samples=graph.sample(model, patches, graph.empty(clip), steps, out_of_memory_at))
+        return self.queue(graph)
+
+    def queue(self, graph: dict[str, Any]) -> str:
         return self.request("/prompt", {"prompt": graph})["prompt_id"]
+
+    def unload(self) -> None:
+        """Waits for a prompt, since the server frees its models between two."""
+        self.request("/free", {"unload_models": True})
+        for _ in range(2):
+            self.run({"0": {"class_type": "PreviewAny", "inputs": {"source": next(RUNS)}}})
 
     def run(self, graph: dict[str, Any]) -> dict[str, Any]:
         """The nodes' outputs by id, or the error under `failed`."""
         try:
-            return self._outputs(self.request("/prompt", {"prompt": graph})["prompt_id"])
+            return self._outputs(self.queue(graph))
         except urllib.error.HTTPError as refusal:
             return {"failed": json.dumps(json.load(refusal), ensure_ascii=False)}
 

@@ -6,7 +6,6 @@ python -m benchmarks.decode COMFYUI_FOLDER RESULTS.json [WIDTHxHEIGHTxFRAMES ...
 from __future__ import annotations
 
 import functools
-import json
 import sys
 import tempfile
 import time
@@ -30,6 +29,7 @@ from h3lean.plan import GIB
 from h3lean.vae.tiles import TileBatches
 
 from .probe_nodes.vaes import load_vae
+from .record import Results
 
 SMALL = Clip(448, 448, 22)  # for warming up, and for the float32 reference
 
@@ -132,14 +132,10 @@ def encodes(vae: Any, reference: Any) -> Iterator[tuple[str, dict[str, float]]]:
 
 @torch.inference_mode()
 def main(comfyui: Path, output: Path, clips: list[Clip], folder: Path) -> None:
-    results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "comfyui": import_comfyui(comfyui)}
+    import_comfyui(comfyui)
     import folder_paths
 
-    def record(name: str, row: dict[str, float]) -> None:
-        results[name] = row
-        print(name, row, flush=True)
-        output.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
-
+    results = Results(output)
     folder_paths.set_temp_directory(str(folder))
     audio_vae = load_vae(synthetic_vae.audio_vae(synthetic_vae.AudioRecipe(), "cuda"))
     for weights in ("fp16", "int8"):
@@ -147,22 +143,22 @@ def main(comfyui: Path, output: Path, clips: list[Clip], folder: Path) -> None:
         reference, vae = load(synthetic.in_float32(tensors), torch.float32), load(tensors, torch.float16)
         exact, decoder = reference.decode(noise(SMALL.video_shape)), vae.first_stage_model.decoder
         for name, decode in decoders(vae, weights).items():
-            record(
-                f"{weights} {name} error", {"error": round(relative_error(decode(noise(SMALL.video_shape)), exact), 6)}
-            )
+            results[f"{weights} {name} error"] = {
+                "error": round(relative_error(decode(noise(SMALL.video_shape)), exact), 6)
+            }
             for clip in clips:
                 with measured(decoder) as row:
                     frames = decode(noise(clip.video_shape))
-                record(f"{weights} {name} {clip}", row)
+                results[f"{weights} {name} {clip}"] = row
                 del frames
         if weights == "fp16":  # both files hold the same encoder
             for name, row in encodes(vae, reference):
-                record(name, row)
+                results[name] = row
         for name in ("stock", "lean"):
             to_mp4(vae, audio_vae, Clip(64, 64, clips[0].frames), name == "lean", folder / "warm.mp4")
             with measured(decoder) as row:
                 to_mp4(vae, audio_vae, clips[0], name == "lean", folder / "clip.mp4")
-            record(f"{weights} {name} {clips[0]} to MP4", row | {"file_bytes": (folder / "clip.mp4").stat().st_size})
+            results[f"{weights} {name} {clips[0]} to MP4"] = row | {"file_bytes": (folder / "clip.mp4").stat().st_size}
 
 
 if __name__ == "__main__":

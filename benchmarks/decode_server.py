@@ -2,12 +2,11 @@
 
     python -m benchmarks.decode_server COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json
 
-The flags are those of Comfy-Org/ComfyUI#15453. It writes 29 GB of random weights to SCRATCH_FOLDER.
+The flags are those of Comfy-Org/ComfyUI#15453. It writes 33 GB of random weights to SCRATCH_FOLDER.
 """
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 import time
@@ -16,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 
 from h3lean.geometry import Clip
-from h3lean.plan import GIB, MIB
+from h3lean.plan import MIB
 
-from .comfy_server import Graph, Server, serve
+from .comfy_server import Graph, Server, lean, serve
 from .full_size import write_models
+from .record import Card, Results
 
 
 def graph(clip: Clip, ending: str, model: str | None = "full", vae: str = "fp16") -> Graph:
@@ -31,7 +30,7 @@ def graph(clip: Clip, ending: str, model: str | None = "full", vae: str = "fp16"
     add = nodes.add
     samples = nodes.empty(clip)
     if model:
-        samples = nodes.sample(model, [("H3LeanModel", {"attention": "auto", "memory": "auto"})], samples, 1)
+        samples = nodes.sample(model, lean(), samples, 1)
     vaes = [add("ProbeVAELoader", vae_name=f"{name}.safetensors") for name in (vae, "audio")]
     if ending == "file":
         video = add("H3LeanDecodeVideo", samples=samples, vae=vaes[0], audio_vae=vaes[1])
@@ -65,21 +64,13 @@ def watch(server: Server, nodes: Graph) -> dict[str, Any]:
 
 def main(comfyui: Path, base: Path, output: Path) -> None:
     write_models(base)
-    results: dict[str, Any] = {"card": torch.cuda.get_device_name()}
+    results, card = Results(output), Card()
 
     def record(name: str, nodes: Graph) -> None:
         results[name] = watch(server, nodes)
-        print(name, results[name], flush=True)
-        output.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
 
-    def leave(gib: float) -> None:
-        """The server's own CUDA context comes out of what is left, as on a card of that size."""
-        held.append(torch.empty(free - sum(map(len, held)) - int(gib * GIB), dtype=torch.uint8, device="cuda"))
-
-    held: list[torch.Tensor] = []
-    free = torch.cuda.mem_get_info()[0]
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    leave(15.5)
+    card.leave(15.5)
     with serve(comfyui, base, "--fast", "--reserve-vram", "1.5") as server:
         for frames in (22, 124, 362):
             record(f"to file, 1344x768x{frames}", graph(Clip(1344, 768, frames), "file", None, "int8"))
@@ -87,10 +78,8 @@ def main(comfyui: Path, base: Path, output: Path) -> None:
             record(f"15.5 GiB, {frames} frames, lean, run {run + 1}", graph(Clip(864, 480, frames), "lean"))
         record("15.5 GiB, 243 frames, stock", graph(Clip(864, 480, 243), "stock"))
         record("15.5 GiB, 22 frames, barrier", graph(Clip(864, 480, 22), "barrier"))
-        server.request("/free", {"unload_models": True})
-        time.sleep(3)
-        leave(4)
-        time.sleep(2)  # the server polls for free memory
+        server.unload()
+        card.leave(4)
         record("4 GiB, 243 frames, lean", graph(Clip(864, 480, 243), "lean"))
         record("4 GiB, 362 frames, to file", graph(Clip(864, 480, 362), "file"))
 

@@ -2,29 +2,24 @@
 
     python -m benchmarks.server COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json
 
-It writes 29 GB of random weights to SCRATCH_FOLDER, unless they are there already.
+It writes 33 GB of random weights to SCRATCH_FOLDER, unless they are there already.
 """
 
 from __future__ import annotations
 
-import json
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from h3lean.geometry import Clip
-from h3lean.plan import GIB
 
-from .comfy_server import Server, serve
+from .comfy_server import Server, lean, lora, serve
 from .full_size import write_models
+from .record import Card, Results
 
-LEAN = [("H3LeanModel", {"attention": "auto", "memory": "auto"})]
-INT8 = [("H3LeanModel", {"attention": "int8", "memory": "auto"})]
+LEAN, INT8, LORA = lean(), lean(attention="int8"), lora("full")
 SPARSE = [*INT8, ("H3LeanSparse", {"method": "sol", "density": 0.15, "steps": "middle", "min_tokens": 12288})]
-LORA = [("LoraLoaderModelOnly", {"lora_name": "lora.safetensors", "strength_model": 1.0})]
 DEFAULT = Clip(864, 480, 124)
 
 
@@ -38,26 +33,15 @@ def cancel(server: Server) -> dict[str, Any]:
 
 def main(comfyui: Path, base: Path, output: Path) -> None:
     write_models(base)
-    results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
-
-    def hold(size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, device="cuda")
-
-    def release() -> None:
-        held.pop()
-        torch.cuda.empty_cache()
-        time.sleep(3)  # the server polls for free memory
+    results, card = Results(output), Card()
 
     def record(name: str, result: dict[str, Any]) -> None:
         result.pop("sample", None)
         plans = [line for line in server.log.read_text(encoding="utf-8").splitlines() if "h3lean: " in line]
         results[name] = {**result, "log": [line.partition("h3lean: ")[2] for line in plans[len(logged) :]]}
         logged[:] = plans
-        print(name, results[name], flush=True)
-        output.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
 
-    # The server's own CUDA context comes out of what is left, as it would on a card of that size.
-    held = [hold(torch.cuda.mem_get_info()[0] - 8 * GIB), hold(2 * GIB)]
+    card.leave(6)
     logged: list[str] = []
     with serve(comfyui, base) as server:
         # Even stock ComfyUI gives slightly different bits in the first prompt after loading a model.
@@ -69,9 +53,9 @@ def main(comfyui: Path, base: Path, output: Path) -> None:
         record("6 GiB, 1344x768x362", server.sample("full", LEAN, Clip(1344, 768, 362), 1))
         record("6 GiB, 1920x1088x362", server.sample("full", LEAN, Clip(1920, 1088, 362), 1))
         record("6 GiB, default clip, LoRA", server.sample("full", LORA + LEAN, DEFAULT, 2))
-        release()
+        card.leave(8)
         record("8 GiB, 1920x1088x362, 3 blocks", server.sample("few", LEAN, Clip(1920, 1088, 362), 1))
-        release()
+        card.leave(None)
         record("80 GB, default clip, LoRA", server.sample("full", LEAN + LORA, DEFAULT, 2))
         record("80 GB, default clip, stock", server.sample("full", [], DEFAULT, 2))
         record("80 GB, cancelled", cancel(server))

@@ -6,12 +6,22 @@ import hashlib
 import time
 from typing import Any, ClassVar
 
+import psutil
 import torch
 
+from .scenes import ProbeClock, ProbeStill, conditioning
 from .vaes import ProbeVAELoader
 from .witnesses import WITNESSES
 
 STEPS: list[dict[str, float]] = []
+
+
+def _reset_peak(x: torch.Tensor) -> int:
+    if not x.is_cuda:
+        return 0
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    return torch.cuda.memory_allocated()
 
 
 class ProbeInputs:
@@ -21,16 +31,19 @@ class ProbeInputs:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"model": ("MODEL",), "out_of_memory_at": ("INT",), "run": ("INT",)}}
+        return {"required": {"model": ("MODEL",), "out_of_memory_at": ("INT",), "run": ("INT",), "scene": ("STRING",)}}
 
-    def run(self, model: Any, out_of_memory_at: int, run: int) -> tuple[Any, ...]:
+    def run(self, model: Any, out_of_memory_at: int, run: int, scene: str) -> tuple[Any, ...]:
         calls = 0
 
         def timed(executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            before = _reset_peak(x)
             start = time.perf_counter()
             result = executor(x, *args, **kwargs)
             result.sum().item()
-            STEPS.append({"seconds": round(time.perf_counter() - start, 3), "resident_weights": model.loaded_size()})
+            seconds = round(time.perf_counter() - start, 4)
+            peak = torch.cuda.max_memory_allocated() - before if x.is_cuda else 0
+            STEPS.append({"seconds": seconds, "peak_bytes": peak, "resident_weights": model.loaded_size()})
             return result
 
         def exhaust(args: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
@@ -44,11 +57,10 @@ class ProbeInputs:
 
         STEPS.clear()
         model = model.clone()
-        model.add_wrapper("apply_model", timed)
+        model.add_wrapper("predict_noise", timed)
         if out_of_memory_at:
             model.set_model_patch_replace(exhaust, "dit", "double_block", 1)
-        text = torch.randn(1, 256, 64, generator=torch.Generator().manual_seed(0))
-        return model, [[text, {}]]
+        return model, conditioning(scene)
 
 
 class ProbeResult:
@@ -62,8 +74,10 @@ class ProbeResult:
     def run(self, samples: dict[str, Any]) -> dict[str, Any]:
         values = torch.cat([stream.float().flatten().cpu() for stream in samples["samples"].unbind()])
         digest = hashlib.sha256(values.numpy().tobytes()).hexdigest()[:16]
-        sample = values[:: len(values) // 2000].tolist()
-        return {"ui": {"result": [{"sha256": digest, "sample": sample, "steps": list(STEPS)}]}}
+        sample = values[:: len(values) // 2000 + 1].tolist()
+        memory = {"ram_mib": psutil.Process().memory_info().rss >> 20, "torch_mib": torch.cuda.memory_allocated() >> 20}
+        return {"ui": {"result": [{"sha256": digest, "sample": sample, "steps": list(STEPS), "memory": memory}]}}
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (ProbeInputs, ProbeResult, ProbeVAELoader, *WITNESSES)}
+NODES = ProbeInputs, ProbeResult, ProbeVAELoader, ProbeStill, ProbeClock, *WITNESSES
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in NODES}

@@ -1,0 +1,47 @@
+"""Conditioning and latents of the shapes that users' prompts have, and a clock between stages."""
+
+from __future__ import annotations
+
+import logging
+import time
+from typing import Any
+
+import torch
+
+from .witnesses import Witness
+
+
+def conditioning(scene: str) -> list[Any]:
+    """References are 864x480, and the reference video has 56 frames."""
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator)
+
+    text, size = noise(1, 256, 64), {"latent_h": 30, "latent_w": 54}
+    video = {"latent_t": 17, "latent": noise(1, 24, 17, 30, 54), "ref_audio_t": 93, "audio_latent": noise(1, 32, 2, 93)}
+    extras = {
+        "text": {},
+        "segments": {"minimax_token_tags": torch.arange(256) // 4 % 2},
+        "images": {"minimax_refs": [{"kind": "image", "latent": noise(1, 24, 1, 30, 54), **size} for _ in range(9)]},
+        "video": {"minimax_refs": [{"kind": "video_audio", **video, **size}]},
+    }
+    return [[text, extras[scene]]]
+
+
+class ProbeStill(Witness):
+    """The first latent frame alone."""
+
+    INPUTS, RETURN_TYPES = (("samples", "LATENT"),), ("LATENT",)
+
+    def run(self, samples: dict[str, Any]) -> tuple[Any, ...]:
+        video, audio = samples["samples"].unbind()
+        return ({"samples": type(samples["samples"])([video[:, :, :1], audio[..., :2]])},)
+
+
+class ProbeClock(Witness):
+    INPUTS, RETURN_TYPES = (("samples", "LATENT"),), ("LATENT",)
+
+    def run(self, samples: dict[str, Any]) -> tuple[Any, ...]:
+        logging.info("probe: clock %f", time.time())
+        return (samples,)

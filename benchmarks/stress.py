@@ -1,0 +1,96 @@
+"""Thirty prompts of mixed sizes in one server, with cancels, out-of-memory errors and model swaps between them.
+
+    python -m benchmarks.stress COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json
+
+Six prompts run five times over. Each latent and video is compared with a fresh server's, and memory is
+read after each round.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import random
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import av
+
+from h3lean.geometry import Clip
+
+from .comfy_server import Graph, Patch, Server, lean, lora, serve
+from .full_size import write_models
+from .record import Results
+
+
+@dataclass(frozen=True)
+class Prompt:
+    clip: Clip
+    model: str = "few"
+    scene: str = "text"
+    patches: list[Patch] = field(default_factory=lean)
+
+    def graph(self, steps: int = 2, out_of_memory_at: int = 0) -> Graph:
+        graph = Graph()
+        latent = graph.empty(self.clip)
+        samples = graph.sample(self.model, self.patches, latent, steps, out_of_memory_at, self.scene)
+        graph.add("ProbeResult", "latent", samples=samples)
+        vae = graph.add("ProbeVAELoader", vae_name="int8.safetensors")
+        video = graph.add("H3LeanDecodeVideo", samples=samples, vae=vae, crf=0)
+        graph.add("SaveVideo", "video", video=video, filename_prefix="stress", format="auto", codec="auto")
+        return graph
+
+
+# A failed step is repeated with a smaller plan. Float weights then round differently, so theirs is fixed.
+PROMPTS = [
+    Prompt(Clip(448, 256, 39)),
+    Prompt(Clip(640, 352, 5), scene="images"),
+    Prompt(Clip(256, 448, 22), patches=lora("few") + lean()),
+    Prompt(Clip(224, 160, 73), "bf16", patches=lean(heads_per_group=8, chunk_tokens=1024)),
+    Prompt(Clip(416, 224, 22), scene="video", patches=lean(attention="int8")),
+    Prompt(Clip(256, 256, 56), patches=lean(memory="lowest", kernels="kitchen")),
+]
+
+
+def outcome(server: Server, graph: Graph) -> dict[str, Any]:
+    outputs = server.run(graph)
+    if "failed" in outputs:
+        raise RuntimeError(outputs["failed"])
+    result, frames = outputs["latent"]["result"][0], hashlib.sha256()
+    with av.open(str(server.log.parent / "output" / outputs["video"]["images"][0]["filename"])) as video:
+        for frame in video.decode(video=0):
+            frames.update(frame.to_ndarray().tobytes())
+    return {"digests": [result["sha256"], frames.hexdigest()[:16]], "memory": result["memory"]}
+
+
+def stress(comfyui: Path, base: Path, results: dict[str, Any], prompts: list[Prompt], rounds: int = 5) -> None:
+    def settled(server: Server, prompt: Prompt, **options: int) -> dict[str, Any]:
+        # ComfyUI 0.33 itself gives other bits in the first step after it loads a model or merges a LoRA.
+        warm = Graph()
+        warm.add("ProbeResult", samples=warm.sample(prompt.model, prompt.patches, warm.empty(Clip(64, 64, 5)), 1))
+        server.run(warm)
+        return outcome(server, prompt.graph(**options))
+
+    flags, chance = ("--cache-classic",), random.Random(0)  # the default cache keeps old outputs while RAM lasts
+    with serve(comfyui, base, *flags) as server:
+        expected = [settled(server, prompt)["digests"] for prompt in prompts]
+    with serve(comfyui, base, *flags) as server:
+        for number in range(rounds):
+            differing = []
+            for index in chance.sample(range(len(prompts)), len(prompts)):
+                if chance.random() < 0.3:
+                    cancelled = server.queue(prompts[index].graph(steps=1000))
+                    time.sleep(0.5)
+                    server.request("/interrupt", {})
+                    server.wait(cancelled)
+                result = settled(server, prompts[index], out_of_memory_at=chance.choice((0, 1, 2)))
+                differing += [index] * (result["digests"] != expected[index])
+            results[f"round {number + 1}"] = {"differing": differing, **settled(server, prompts[0])["memory"]}
+
+
+if __name__ == "__main__":
+    comfyui_folder, scratch, output = (Path(argument).resolve() for argument in sys.argv[1:])
+    write_models(scratch)
+    stress(comfyui_folder, scratch, Results(output), PROMPTS)
