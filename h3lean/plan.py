@@ -11,6 +11,7 @@ import bisect
 import enum
 import functools
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from .errors import DoesNotFitError
@@ -36,6 +37,9 @@ TIME_TOLERANCE = 1.004
 # What a block loses, in nanoseconds, for each byte of weights that the plan pushes off the card:
 # a fiftieth of its trip over PCIe at 20 GB/s.
 STREAMING_COST = 0.001
+
+# An H100's time for a token's linears in one block, and for one query and key in one head.
+LINEAR_NANOSECONDS, ATTENTION_NANOSECONDS = 550, 0.0007
 
 # Other people's kernels index with 32 bits, so no tensor of ours gets this large.
 MAX_ELEMENTS = 2**31
@@ -70,6 +74,7 @@ class Workload:
     guest_bytes_per_token: int = 0  # a guess at what other packs' patches allocate
     processors: int = 132
     query_tile: int = TILE
+    density: float = 1.0  # the share of keys that a query attends
 
 
 @dataclass(frozen=True)
@@ -87,13 +92,19 @@ class Plan:
     mlp_chunk: int
     peak_bytes: int = 0
 
+    def describe_heads(self, heads: int) -> str:
+        return f"{ceil_div(heads, self.heads_per_group)} x {self.heads_per_group} heads"
+
+
+def stream_bytes(work: Workload) -> int:
+    return work.tokens * (work.widths.hidden * work.stream_itemsize + HOST_BYTES_PER_TOKEN)
+
 
 def peak_bytes(work: Workload, plan: Plan) -> int:
     """The most that a forward allocates beyond the weights."""
-    stream = work.tokens * (work.widths.hidden * work.stream_itemsize + HOST_BYTES_PER_TOKEN)
     edges = min(work.tokens, EDGE_CHUNK + TILE) * work.widths.hidden * (work.stream_itemsize + 3 * 4)
     stages = max(_attention_bytes(work, plan), _mlp_bytes(work, plan)) + work.weight_copy_bytes
-    return stream + max(edges, stages) + OVERHEAD_BYTES
+    return stream_bytes(work) + max(edges, stages) + OVERHEAD_BYTES
 
 
 def _attention_bytes(work: Workload, plan: Plan) -> int:
@@ -139,38 +150,47 @@ def _mlp_bytes(work: Workload, plan: Plan) -> int:
     return min(work.tokens, plan.mlp_chunk + TILE) * row
 
 
+def attention_nanoseconds(work: Workload, groups: Iterable[int]) -> float:
+    """Dense attention runs in waves of one query tile a processor; a group's last wave is partly idle."""
+    waves = sum(ceil_div(heads * ceil_div(work.tokens, work.query_tile), work.processors) for heads in groups)
+    return waves * work.processors * work.query_tile * work.tokens * ATTENTION_NANOSECONDS
+
+
 def block_nanoseconds(work: Workload, plan: Plan) -> float:
     """A full-width block's time on an H100. It only ranks plans, so other cards can share it."""
     groups = [heads.stop - heads.start for heads in spans(work.widths.heads, plan.heads_per_group)]
-    # Attention runs in waves of one query tile a processor; a group's last wave is partly idle.
-    waves = sum(ceil_div(heads * ceil_div(work.tokens, work.query_tile), work.processors) for heads in groups)
-    attention = waves * work.processors * work.query_tile * work.tokens * 0.0007
-
     normalise, reread = {Route.FUSED: (7, 1), Route.WEIGHTS: (8, 12), Route.OPAQUE: (8, 300)}[work.attention_route]
-    per_token = 550 + len(groups) * reread + (1 if plan.keep_input else len(groups)) * normalise
+    per_token = LINEAR_NANOSECONDS + len(groups) * reread + (1 if plan.keep_input else len(groups)) * normalise
     if work.attention_route is not Route.FUSED:
         per_token += (0 if plan.keep_input else 30) + (10 if len(groups) > 1 else 0) + (20 if plan.compact else 0)
 
     chunks = ceil_div(work.tokens, plan.chunk)
     launches = len(groups) * (4 + (1 if plan.keep_input else 2 * chunks)) + chunks
     launches += 4 * ceil_div(work.tokens, plan.mlp_chunk)
-    return attention + work.tokens * per_token + launches * 15_000
+    return attention_nanoseconds(work, groups) + work.tokens * per_token + launches * 15_000
+
+
+def most_heads(work: Workload) -> int:
+    return max(2, (MAX_ELEMENTS - 1) // (work.tokens * 3 * work.widths.head_dim) // 2 * 2)
+
+
+def chunk_sizes(work: Workload, settings: Settings) -> list[int]:
+    longest = (MAX_ELEMENTS - 1) // max(2 * work.widths.ffn, 3 * work.widths.inner) // TILE * TILE - TILE
+    whole = ceil_div(work.tokens, TILE) * TILE
+    return sorted(
+        {min(chunk, longest, whole) for chunk in ([settings.chunk_tokens] if settings.chunk_tokens else CHUNKS)}
+    )
 
 
 @functools.lru_cache(maxsize=4)
 def candidates(work: Workload, settings: Settings) -> list[Plan]:
     widths = work.widths
     group_sizes = {2 * ceil_div(widths.heads, 2 * groups) for groups in range(1, widths.heads + 1)}
-    most = max(2, (MAX_ELEMENTS - 1) // (work.tokens * 3 * widths.head_dim) // 2 * 2)
     if settings.heads_per_group:
         group_sizes = {settings.heads_per_group}
-    group_sizes = {min(heads, most, widths.heads) for heads in group_sizes}
+    group_sizes = {min(heads, most_heads(work), widths.heads) for heads in group_sizes}
 
-    longest = (MAX_ELEMENTS - 1) // max(2 * widths.ffn, 3 * widths.inner) // TILE * TILE - TILE
-    whole = ceil_div(work.tokens, TILE) * TILE
-    chunks = sorted(
-        {min(chunk, longest, whole) for chunk in ([settings.chunk_tokens] if settings.chunk_tokens else CHUNKS)}
-    )
+    chunks = chunk_sizes(work, settings)
     may_keep = work.attention_route is not Route.OPAQUE and work.tokens * widths.hidden < MAX_ELEMENTS
     keep_input = (False, True) if may_keep and not settings.chunk_tokens else (False,)
     compact = (True,) if work.attention_route is Route.FUSED else (False, True) if work.can_compact else (False,)
@@ -187,7 +207,7 @@ def choose(work: Workload, settings: Settings, room: Room) -> Plan | None:
     """The fastest plan within the free memory and the user's settings, if any fits."""
     plans = candidates(work, settings)
     least = min(plan.peak_bytes for plan in plans)
-    limit = _limit(settings, room.free_bytes)
+    limit = usable_bytes(settings, room.free_bytes)
     if least > limit:
         return None
     limit = max(least, limit - work.tokens * work.guest_bytes_per_token)
@@ -205,8 +225,12 @@ def choose(work: Workload, settings: Settings, room: Room) -> Plan | None:
 
     spare = room.free_bytes - room.weight_bytes
     times = {plan: block_nanoseconds(work, plan) + max(0, plan.peak_bytes - spare) * STREAMING_COST for plan in plans}
+    return leanest_of_the_fastest(times)
+
+
+def leanest_of_the_fastest(times: dict[Plan, float]) -> Plan:
     good_enough = min(times.values()) * TIME_TOLERANCE
-    return min((plan for plan in plans if times[plan] <= good_enough), key=lambda plan: (plan.peak_bytes, times[plan]))
+    return min((plan for plan in times if times[plan] <= good_enough), key=lambda plan: (plan.peak_bytes, times[plan]))
 
 
 def shrink(work: Workload, settings: Settings, plan: Plan) -> Plan | None:
@@ -222,7 +246,7 @@ def shrink(work: Workload, settings: Settings, plan: Plan) -> Plan | None:
 
 def refusal(work: Workload, settings: Settings, free_bytes: int, clip: Clip | None) -> DoesNotFitError:
     """Say what the job needs, what is free and what would fit."""
-    limit = _limit(settings, free_bytes)
+    limit = usable_bytes(settings, free_bytes)
     source = "budget_gib allows" if limit < free_bytes else "is free for them"
     fitting = bisect.bisect_right(
         range(1, work.tokens), limit, key=lambda tokens: least_bytes(replace(work, tokens=tokens), settings)
@@ -238,5 +262,5 @@ def refusal(work: Workload, settings: Settings, free_bytes: int, clip: Clip | No
     )
 
 
-def _limit(settings: Settings, free_bytes: int) -> int:
+def usable_bytes(settings: Settings, free_bytes: int) -> int:
     return min(free_bytes, int(settings.budget_gib * GIB)) if settings.budget_gib else free_bytes

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +15,12 @@ CHOICES = {
     "memory": ("auto", "lowest"),
     "precision": ("auto", "fp16"),
     "kernels": ("auto", "kitchen", "no_triton"),
+    "split": ("auto", "heads", "blocks"),
     "method": ("sol", "sla"),
     "steps": ("middle", "all"),
 }
+
+MOST_CARDS = 8
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,9 @@ class Settings:
     heads_per_group: int = 0
     chunk_tokens: int = 0
     sparse: Sparse | None = None
+    devices: str = "disabled"
+    split: str = "auto"
+    min_sequence_length: int = 32768
 
     def __post_init__(self) -> None:
         _check_choices(self)
@@ -57,6 +65,26 @@ class Settings:
                 self, name, _is_count(value) and value % step == 0, f"0 (automatic) or a positive multiple of {step}"
             )
         _check(self, "sparse", self.sparse is None or isinstance(self.sparse, Sparse), "None or an h3lean.Sparse(...)")
+        _check(self, "min_sequence_length", _is_count(self.min_sequence_length), "a whole number, 0 or more")
+        object.__setattr__(self, "devices", _tidy_devices(self.devices))
+
+
+def _tidy_devices(devices: Any) -> str:
+    """A word, a count, or torch's names for cards with commas between, from any way of writing those."""
+    text = "".join(f"{each}," for each in devices) if isinstance(devices, (list, tuple)) else str(devices)
+    text = unicodedata.normalize("NFKC", text).strip().lower()
+    if text in ("disabled", "auto", "distributed") or re.fullmatch(r"[2-8]", text):
+        return text
+    if text == "1":
+        return "disabled"
+    names = re.findall(r"[^\s,;、'\"\[\]()]+", re.sub(r"\s*:\s*", ":", text))
+    cards = [re.fullmatch(r"(?:cuda:?|gpu:?)?([0-9]{1,2})|cpu", name) for name in names]
+    if not cards or not all(cards) or len(cards) > MOST_CARDS or text.isdigit():
+        raise UnsupportedError(
+            f"devices must be disabled, auto, a number of cards from 2 to {MOST_CARDS}, or a list of them "
+            f"such as cuda:0,cuda:2, not {devices!r}."
+        )
+    return ",".join(f"cuda:{int(card[1])}" if card[1] else "cpu" for card in cards if card)
 
 
 def _is_number(value: Any) -> bool:

@@ -8,7 +8,7 @@ from h3lean import synthetic
 from h3lean.compare import relative_error
 from h3lean.geometry import Clip
 
-DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+DEVICE = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 CLIP = Clip(192, 160, 22)  # with 40 text tokens, 324: two whole tiles and a ragged one
 TEXT_TOKENS = 40
 CUT = {"heads_per_group": 2, "chunk_tokens": 128}

@@ -14,7 +14,7 @@ from ..geometry import TILE
 class Attention:
     """`run` takes Q, K and V as `[tokens, heads, head_dim]` views and returns `[tokens, heads * head_dim]`.
 
-    It may overwrite its inputs.
+    It may overwrite its inputs, and runs on whichever card holds them.
     """
 
     name: str
@@ -22,6 +22,7 @@ class Attention:
     scratch: float = 3.0  # what a call allocates, result included, in sizes of Q; the default covers Sage
     foreign: bool = False  # another pack's code, which may expect one call for each block
     query_tile: int = TILE  # queries that one processor takes at a time
+    density: float = 1.0  # the share of keys that a query attends
 
 
 def heads_first(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ Both are rounded outwards to whole blocks, so a block that straddles a boundary 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import comfy_kitchen
 import torch
@@ -48,22 +48,31 @@ def step_at(sigma: float, sigmas: Sequence[float]) -> int:
 
 def sparse_attention(sparse: Sparse, platform: Platform, tokens: int, protected: Spans) -> Attention | None:
     """None where it would skip nothing, or the sequence is too short to gain."""
-    pattern = make_pattern(sparse, tokens, protected, platform.device)
+    pattern_on = functools.cache(functools.partial(make_pattern, sparse, tokens, protected))
+    pattern = pattern_on(platform.device)
     if tokens < sparse.min_tokens or pattern.kept == len(pattern.forced):
         return None
     name = f"{sparse.method} at {sparse.density:.0%}"
     # Routing tables grow with the square of the length.
     tables = tokens / 2**19 * (1 + 2 * sparse.density)
+    attention = functools.partial(Attention, density=pattern.kept / len(pattern.forced))
+
+    def with_pattern(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda q, k, v: kernel(q, k, v, pattern_on(q.device))
+
     if platform.device.type == "cpu":
-        return Attention(f"{name} (torch)", functools.partial(sparse_attention_torch, pattern=pattern))
+        return attention(f"{name} (torch)", with_pattern(sparse_attention_torch))
     reason = platform.why_no_hopper_attention("sparse")
     if reason is None:
         from ..kernels.flash import int8_flash
 
-        return Attention(f"{name} (Hopper kernel)", functools.partial(int8_flash, pattern=pattern), 2.2 + tables)
+        return attention(f"{name} (Hopper kernel)", with_pattern(int8_flash), 2.2 + tables)
     _require_sol_attn(platform.device)
-    run = KitchenSparse(sparse, tokens, protected, platform.device)
-    return Attention(f"{name} (comfy-kitchen, as {reason})", run, 3.0 + 2 * tables)
+    kitchen_on = functools.cache(functools.partial(KitchenSparse, sparse, tokens, protected))
+    kitchen_on(platform.device)  # now, since what a block allocates must not outlive it
+    return attention(
+        f"{name} (comfy-kitchen, as {reason})", lambda q, k, v: kitchen_on(q.device)(q, k, v), 3.0 + 2 * tables
+    )
 
 
 def _touched(protected: Spans, size: int) -> list[int]:

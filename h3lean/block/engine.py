@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import logging
+import statistics
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import torch
 
 from ..attention.interface import Attention
-from ..geometry import Clip, ceil_div
+from ..geometry import Clip
 from ..plan import GIB, Plan, Room, Route, Workload, choose, refusal, shrink
 from ..settings import Settings
 from .kernels import Kernels
 from .schedule import Schedule
-from .weights import AttentionLayers, MlpLayers
+from .weights import AttentionLayers, Layer, MlpLayers
 
 logger = logging.getLogger("h3lean")
 
@@ -48,6 +50,11 @@ class Job:
     attentions: Sequence[Attention]
     guest_bytes_per_token: int = 0
     clip: Clip | None = None
+    watched: bool = False  # other code reads the residual between blocks
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [each for a, mlp in self.blocks for each in (*a.qkv, a.out, mlp.expand, mlp.contract)]
 
     def workload(self) -> Workload:
         device = self.kernels.platform.device
@@ -68,16 +75,16 @@ class Job:
             guest_bytes_per_token=self.guest_bytes_per_token,
             processors=torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1,
             query_tile=max(attention.query_tile for attention in self.attentions),
+            density=statistics.mean({attention.density for attention in self.attentions}),
         )
 
     def describe(self, work: Workload, plan: Plan) -> str:
-        layers = [each for a, mlp in self.blocks for each in (*a.qkv, a.out, mlp.expand, mlp.contract)]
         parts = [
             f"{self.tokens:,} tokens in {plan.peak_bytes / GIB:.2f} GiB of activations",
-            f"{ceil_div(self.kernels.widths.heads, plan.heads_per_group)} x {plan.heads_per_group} heads",
+            plan.describe_heads(self.kernels.widths.heads),
             f"chunks of {plan.chunk:,} and {plan.mlp_chunk:,} tokens",
             "attention " + " and ".join(sorted({attention.name for attention in self.attentions})),
-            self.kernels.describe((work.attention_route, work.mlp_route), layers),
+            self.kernels.describe((work.attention_route, work.mlp_route), self.layers),
         ]
         if plan.compact and work.attention_route is not Route.FUSED:
             parts.append("attention output held as INT8 to save memory, so results differ slightly from a roomier run")
@@ -85,6 +92,8 @@ class Job:
 
 
 class Engine:
+    retries = True
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.plan: Plan | None = None  # that of the latest forward
@@ -125,13 +134,14 @@ class Engine:
         while True:
             self.plan = plan
             try:
-                return forward(Schedule(plan, job.kernels, host.check_interrupt))
+                with self._schedule(job, plan, host) as schedule:
+                    return forward(schedule)
             except Exception as error:
-                if not host.is_out_of_memory(error) or wanted == EVERYTHING:
+                if not (self.retries and host.is_out_of_memory(error)) or wanted == EVERYTHING:
                     raise
             # Outside the handler, so that the traceback no longer holds the failed forward's tensors.
             host.abandon_forward()
-            smaller = shrink(work, self.settings, plan)
+            smaller = self._shrink(job, work, plan, host)
             plan, wanted = (smaller, wanted + GIB) if smaller else (plan, EVERYTHING)
             logger.warning("h3lean: out of memory; evicting weights and repeating the step")
             self._adopt(job, work, plan)
@@ -142,6 +152,12 @@ class Engine:
         if plan is None:
             raise refusal(work, self.settings, room.free_bytes, job.clip)
         return plan
+
+    def _shrink(self, job: Job, work: Workload, plan: Plan, host: Host) -> Plan | None:
+        return shrink(work, self.settings, plan)
+
+    def _schedule(self, job: Job, plan: Plan, host: Host) -> AbstractContextManager[Schedule]:
+        return nullcontext(Schedule(plan, job.kernels, host.check_interrupt))
 
     def _adopt(self, job: Job, work: Workload, plan: Plan) -> None:
         self._plans[work] = plan

@@ -23,6 +23,9 @@ class Modulation:
     def neutral(cls, x: Tensor) -> Modulation:
         return cls(None, Gate(x.new_ones(1, x.shape[1]), TokenRows.from_runs([(0, len(x), 0)], x)))
 
+    def __getitem__(self, span: slice) -> Modulation:
+        return Modulation(self.norm_at(span), self.gate[span])
+
     def norm_at(self, span: slice) -> Norm | None:
         return self.norm[span] if self.norm else None
 

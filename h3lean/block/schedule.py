@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,11 +11,20 @@ from torch import Tensor
 
 from ..attention.interface import Attention
 from ..geometry import ROTATION, spans, token_chunks
-from ..kernels.operands import Quantized, Rotary
+from ..kernels.operands import Gate, Quantized, Rotary
 from ..plan import Plan
 from .kernels import Kernels
 from .modulation import Modulation
-from .weights import AttentionLayers, MlpLayers, Projection, select_heads
+from .weights import AttentionLayers, Layer, MlpLayers, Projection, select_heads
+
+# Takes the projection onto some heads, the width of its result and, if there is one, the place for that.
+HeadProjector = Callable[[Projection, int, "Tensor | None"], Tensor]
+
+
+def empty_output(tokens: int, width: int, dtype: torch.dtype, device: torch.device, compact: bool) -> Any:
+    if compact:
+        return Quantized.empty(tokens, width, width // ROTATION, device)
+    return torch.empty(tokens, width, dtype=dtype, device=device)
 
 
 class Schedule:
@@ -24,6 +33,21 @@ class Schedule:
     def __init__(self, plan: Plan, kernels: Kernels, check_interrupt: Callable[[], None]) -> None:
         self.plan, self.kernels, self.check_interrupt = plan, kernels, check_interrupt
         self._last_attention: torch.cuda.Event | None = None
+
+    def add_block_(
+        self,
+        stream: Tensor,
+        layers: tuple[AttentionLayers, MlpLayers],
+        modulations: Sequence[Modulation],
+        rotary: Rotary,
+        attention: Attention,
+    ) -> None:
+        """The result may stay on other cards, for the next block. Call `collect_` before anything else reads it."""
+        self.add_attention_(stream, stream, layers[0], modulations[0], rotary, attention)
+        self.add_mlp_(stream, stream, layers[1], modulations[1])
+
+    def collect_(self) -> None:
+        """Bring the residual up to date. On one card it always is."""
 
     def add_attention_(
         self,
@@ -39,17 +63,21 @@ class Schedule:
         with ExitStack() as borrowed:
             qkv = [borrowed.enter_context(layer.borrow()) for layer in layers.qkv]
             attended = self._attend(ops, x, qkv, layers, modulation, rotary, attention)
-        self._mark_pace(stream)
-        with layers.out.borrow() as out:
-            for span in self._chunks(len(x), self.plan.chunk):
-                ops.add_projection_(stream[span], attended[span], out, modulation.gate[span])
+        self._mark_pace(stream.device)
+        self.add_output_(ops, stream, attended, layers.out, modulation.gate)
+
+    def add_output_(self, ops: Any, stream: Tensor, attended: Tensor | Quantized, layer: Layer, gate: Gate) -> None:
+        with layer.borrow() as out:
+            for span in self._chunks(len(stream), self.plan.chunk):
+                ops.add_projection_(stream[span], attended[span], out, gate[span])
 
     def add_foreign_attention_(self, stream: Tensor, modulation: Modulation, attend: Projection) -> None:
         """For a patch that replaces the projections too, and so needs the whole sequence at once."""
         self._keep_pace()
+        self.collect_()
         ops = self.kernels.portable(stream.dtype)
         ops.add_gated_(stream, attend(ops.prepare(stream, modulation.norm)), modulation.gate)
-        self._mark_pace(stream)
+        self._mark_pace(stream.device)
 
     def add_mlp_(self, stream: Tensor, x: Tensor, layers: MlpLayers, modulation: Modulation) -> None:
         ops = self.kernels.ops(layers, x.dtype)
@@ -68,6 +96,22 @@ class Schedule:
             result[span] = part
         return function(x) if result is None else result
 
+    def is_compact(self, ops: Any, layers: AttentionLayers) -> bool:
+        return ops.always_compact or (self.plan.compact and layers.out.convrot)
+
+    def head_projector(self, ops: Any, x: Tensor, modulation: Modulation, rotary: Rotary) -> HeadProjector:
+        kept = ops.prepare(x, modulation.norm) if self.plan.keep_input else None
+
+        def project(projection: Projection, width: int, out: Tensor | None) -> Tensor:
+            if kept is not None:
+                return ops.project_heads(kept, projection, rotary, out)
+            out = x.new_empty(len(x), width, dtype=ops.dtype) if out is None else out
+            for span in self._chunks(len(x), self.plan.chunk):
+                ops.project_heads(ops.prepare(x[span], modulation.norm_at(span)), projection, rotary[span], out[span])
+            return out
+
+        return project
+
     def _attend(
         self,
         ops: Any,
@@ -80,35 +124,22 @@ class Schedule:
     ) -> Tensor | Quantized:
         tokens, inner = len(x), layers.heads * layers.head_dim
         groups = spans(inner, self.plan.heads_per_group * layers.head_dim)
-        compact = ops.always_compact or (self.plan.compact and layers.out.convrot)
-        kept = ops.prepare(x, modulation.norm) if self.plan.keep_input else None
-
-        def project(columns: slice) -> Tensor:
-            projection = select_heads(qkv, columns, inner)
-            if kept is not None:
-                return ops.project_heads(kept, projection, rotary, None)
-            result = x.new_empty(tokens, 3 * (columns.stop - columns.start), dtype=ops.dtype)
-            for span in self._chunks(tokens, self.plan.chunk):
-                ops.project_heads(
-                    ops.prepare(x[span], modulation.norm_at(span)), projection, rotary[span], result[span]
-                )
-            return result
+        compact, project = self.is_compact(ops, layers), self.head_projector(ops, x, modulation, rotary)
 
         def attend(columns: slice) -> Tensor:
             self.check_interrupt()
-            return attention.run(*project(columns).view(tokens, 3, -1, layers.head_dim).unbind(1))
+            heads = project(select_heads(qkv, columns, inner), 3 * (columns.stop - columns.start), None)
+            return attention.run(*heads.view(tokens, 3, -1, layers.head_dim).unbind(1))
 
-        if compact:
-            packed = Quantized.empty(tokens, inner, inner // ROTATION, x.device)
-            for columns in groups:
-                ops.compact_(packed.columns(columns), attend(columns))
-            return packed
-        if len(groups) == 1:
+        if len(groups) == 1 and not compact:
             return attend(groups[0])
-        plain = x.new_empty(tokens, inner, dtype=ops.dtype)
+        attended = empty_output(tokens, inner, ops.dtype, x.device, compact)
         for columns in groups:
-            plain[:, columns] = attend(columns)
-        return plain
+            if compact:
+                ops.compact_(attended.columns(columns), attend(columns))
+            else:
+                attended[:, columns] = attend(columns)
+        return attended
 
     def _chunks(self, tokens: int, chunk: int) -> Iterator[slice]:
         for span in token_chunks(tokens, chunk):
@@ -125,6 +156,6 @@ class Schedule:
             self._last_attention.synchronize()
         self.check_interrupt()
 
-    def _mark_pace(self, stream: Tensor) -> None:
-        if stream.is_cuda:
-            self._last_attention = torch.cuda.current_stream(stream.device).record_event()
+    def _mark_pace(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            self._last_attention = torch.cuda.current_stream(device).record_event()

@@ -21,14 +21,15 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             vars(owner)[name] = previous
 
 
-def has_own_forward(module: Any) -> bool:
-    """Whether `forward` was replaced, on the instance or on its class."""
+def has_own_forward(module: Any, name: str = "forward") -> bool:
+    """Whether the method was replaced, on the instance or on its class."""
     # ComfyUI undoes a patch by storing the original bound method, so an instance `forward` proves nothing.
-    function = getattr(module.forward, "__func__", None)
-    if function is not type(module).forward or module.forward.__self__ is not module:
+    method = getattr(module, name)
+    function = getattr(method, "__func__", None)
+    if function is not getattr(type(module), name) or method.__self__ is not module:
         return True
-    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
-    return function.__globals__["__name__"] != owner.__module__
+    owner = next(kind for kind in type(module).__mro__ if name in vars(kind))
+    return method.__globals__["__name__"] != owner.__module__
 
 
 def has_hooks(module: Any) -> bool:

@@ -113,3 +113,12 @@ def test_weights_offloaded_by_the_legacy_patcher(monkeypatch, with_lora):
     assert blocks(offloaded)[0].mlp.fc1.weight.device.type == "cpu"
     assert error(result, sample(offloaded)) < 0.04
     assert with_lora or identical(result, resident)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "mxfp8", "asym_w4a8_int8", "convrot_w4a4", "int8_tensorwise"])
+def test_quantised_formats_can_be_lent_to_other_cards(name):
+    model = standalone.load(stored_as(name), torch.bfloat16)
+    if DEVICE.type == "cpu":
+        for module in model.model.modules():
+            module._full_precision_mm = False
+    assert error(sample(lean(model, devices=[DEVICE] * 2, split="blocks")), sample(lean(model))) < 0.01

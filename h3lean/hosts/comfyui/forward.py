@@ -7,7 +7,7 @@ the block patch slots and shows them other packs' patches, whatever the order of
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,10 +16,11 @@ from comfy.ldm.minimax import model as h3
 from torch import Tensor
 
 from ...attention.choice import AttentionChoice
+from ...attention.interface import Attention
 from ...block.edges import DeferredRows, edge_chunks
 from ...block.modulation import Modulation, modulations, rotary
 from ...block.schedule import Schedule
-from ...kernels.operands import TokenRows
+from ...kernels.operands import Rotary, TokenRows
 from ..modules import has_hooks, has_own_forward, is_patched, replaced
 from .attention import users_attention
 from .layers import attention_layers, mlp_layers
@@ -41,9 +42,15 @@ def has_foreign_attention(block: Any) -> bool:
     return is_patched(block.attn) or type(block.attn) is not h3.Attention
 
 
+def has_block_patches(options: dict[str, Any]) -> bool:
+    return bool(options.get("patches_replace", {}).get("dit"))
+
+
 class LeanForward:
-    def __init__(self, schedule: Schedule, choice: AttentionChoice) -> None:
-        self.schedule, self.choice = schedule, choice
+    def __init__(self, schedule: Schedule, choice: AttentionChoice, keep_spread: bool) -> None:
+        """With `keep_spread`, the residual may stay on several cards from block to block."""
+        self.schedule, self.choice, self.keep_spread = schedule, choice, keep_spread
+        self._unread: Sequence[Any] = ()  # the blocks whose result goes nowhere but into the next
         self.dtype = schedule.kernels.platform.dtype
 
     @contextmanager
@@ -61,7 +68,17 @@ class LeanForward:
                 stack.enter_context(replaced(embed, "forward", functools.partial(DeferredRows, embed.forward)))
             if not has_own_forward(finish):
                 stack.enter_context(_standing_in(finish, _final_layer))
+            if self.keep_spread and not has_own_forward(model, "_forward"):
+                stack.enter_context(replaced(model, "_forward", functools.partial(self._host_loop, model)))
             yield
+
+    def _host_loop(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """A wrapper that calls the blocks by itself, and may read what they return, never comes through here."""
+        self._unread = list(model.blocks)[:-1]
+        try:
+            return type(model)._forward(model, *args, **kwargs)
+        finally:
+            self._unread = ()
 
     @contextmanager
     def _lean_sublayers(self, block: Any) -> Iterator[None]:
@@ -87,6 +104,7 @@ class LeanForward:
     ) -> Tensor:
         options = {} if transformer_options is None else transformer_options
         if unknown or rope_freqs is None or not x.is_contiguous():
+            self.schedule.collect_()
             if attention is not None:
                 self.choice.yield_to(BLOCK_PATCH)
                 unknown["attention"] = attention
@@ -94,14 +112,18 @@ class LeanForward:
                 return type(block).forward(block, x, t_emb, mod_segments, rope_freqs, options, **unknown)
 
         first, second = modulations(block, t_emb, TokenRows.from_runs(mod_segments, x), x, x.dtype)
+        attn, mlp = block.attn, mlp_layers(block.mlp, x.device, self.dtype)
         if attention is not None or has_foreign_attention(block):
             self.choice.yield_to(BLOCK_PATCH)
-            foreign = block.attn if attention is None else attention
+            foreign = attn if attention is None else attention
             attend = functools.partial(foreign, rope_freqs=rope_freqs, transformer_options=options)
             self.schedule.add_foreign_attention_(x, first, attend)
-        else:
-            self._add_attention_(x, x, block.attn, first, rope_freqs, options)
-        self.schedule.add_mlp_(x, x, mlp_layers(block.mlp, x.device, self.dtype), second)
+            self.schedule.add_mlp_(x, x, mlp, second)
+            return x
+        layers = attention_layers(attn, x.device, self.dtype), mlp
+        self.schedule.add_block_(x, layers, (first, second), *self._attention(attn, x, rope_freqs, options))
+        if block not in self._unread or has_block_patches(options):
+            self.schedule.collect_()
         return x
 
     def attention(
@@ -119,7 +141,10 @@ class LeanForward:
         # A patch that protects float16 has out_proj return more than float16 holds.
         widened = x.dtype == torch.float16 and has_own_forward(attn.out_proj)
         out = x.new_zeros(x.shape, dtype=torch.float32 if widened else x.dtype)
-        self._add_attention_(out, x.contiguous(), attn, Modulation.neutral(out), rope_freqs, options)
+        layers, neutral = attention_layers(attn, x.device, self.dtype), Modulation.neutral(out)
+        self.schedule.add_attention_(
+            out, x.contiguous(), layers, neutral, *self._attention(attn, x, rope_freqs, options)
+        )
         return out
 
     def mlp(self, patch: Callable[..., Tensor] | None, mlp: Any, x: Tensor, *args: Any, **unknown: Any) -> Tensor:
@@ -135,14 +160,8 @@ class LeanForward:
     def _is_planned(self, x: Tensor) -> bool:
         return x.dtype in (self.dtype, self.schedule.kernels.stream_dtype)
 
-    def _add_attention_(
-        self, stream: Tensor, x: Tensor, attn: Any, modulation: Modulation, rope_freqs: Tensor, options: dict[str, Any]
-    ) -> None:
-        self.schedule.add_attention_(
-            stream,
-            x,
-            attention_layers(attn, x.device, self.dtype),
-            modulation,
+    def _attention(self, attn: Any, x: Tensor, rope_freqs: Tensor, options: dict[str, Any]) -> tuple[Rotary, Attention]:
+        return (
             rotary((attn.q_norm, attn.k_norm), rope_freqs[0, :, 0], x.dtype),
             self.choice.pick(users_attention(attn, options, x.device), len(x)),
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -101,4 +102,4 @@ def _input_quantizer(module: Any, device: torch.device) -> Callable[[Tensor], Te
     scale = getattr(module, "input_scale", None)
     if scale is not None:
         scale = comfy.model_management.cast_to_device(scale, device, None)
-    return lambda x: comfy.quant_ops.QuantizedTensor.from_float(x, module.layout_type, scale=scale)
+    return functools.partial(comfy.quant_ops.QuantizedTensor.from_float, layout_cls=module.layout_type, scale=scale)

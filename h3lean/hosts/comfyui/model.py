@@ -16,15 +16,17 @@ from torch import Tensor
 from ...attention.choice import AttentionChoice
 from ...attention.sparse import step_at
 from ...block.edges import require_finite
-from ...block.engine import Engine, Job
+from ...block.engine import Job
 from ...block.kernels import Kernels
 from ...block.schedule import Schedule
 from ...errors import UnsupportedError
 from ...geometry import Clip, Widths, ceil_div
+from ...parallel.cards import select
+from ...parallel.engine import make_engine
 from ...settings import Settings
-from ..modules import replaced
+from ..modules import has_hooks, has_own_forward, replaced
 from .attention import users_attention
-from .forward import LeanForward, has_foreign_attention, keeps_host_block
+from .forward import LeanForward, has_block_patches, has_foreign_attention, keeps_host_block
 from .layers import attention_layers, mlp_layers
 from .memory import ComfyHost
 
@@ -42,6 +44,10 @@ def make_lean(patcher: Any, **changes: Any) -> Any:
         )
     earlier = patcher.get_attachment(KEY)
     settings = dataclasses.replace(earlier.engine.settings if earlier else Settings(), **changes)
+    if settings.devices == "distributed":
+        raise UnsupportedError("devices=distributed is for diffusers under torchrun. In ComfyUI, use auto or a number.")
+    if settings.devices not in ("disabled", "auto") and "devices" in changes:
+        select(settings.devices, patcher.load_device)  # fails now, before anything is encoded or loaded
     lean, clone = LeanModel(settings), patcher.clone()
     if settings.precision == "fp16" and _stream_dtype(clone) != torch.float32:
         # The host then keeps the residual, the text path and the final layer in float32.
@@ -58,7 +64,7 @@ def make_lean(patcher: Any, **changes: Any) -> Any:
 
 class LeanModel:
     def __init__(self, settings: Settings) -> None:
-        self.engine = Engine(settings)
+        self.engine = make_engine(settings)
 
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         """Around a whole run: refuse what cannot run, and tell the host what to leave free when it loads weights."""
@@ -111,7 +117,8 @@ class LeanModel:
         choice.at_step(level, levels)
 
         def forward(schedule: Schedule) -> Tensor:
-            with LeanForward(schedule, choice).installed(model.diffusion_model, _guest_blocks(patcher)):
+            keep_spread = self.engine.settings.devices != "disabled" and not job.watched
+            with LeanForward(schedule, choice, keep_spread).installed(model.diffusion_model, _guest_blocks(patcher)):
                 return host_forward()
 
         denoised = self.engine.run(job, ComfyHost(patcher), forward)
@@ -130,14 +137,17 @@ class LeanModel:
             )
         protected = [(start, stop) for start, stop, kind in layout.segments if kind not in PICTURES]
         choice = AttentionChoice(settings, kernels.platform, layout.seq_len, protected, self.engine.note)
-        dtype = kernels.platform.dtype
+        dtype, guest_values = kernels.platform.dtype, _guest_values(patcher, widths, options)
         job = Job(
             layout.seq_len,
             [(attention_layers(each.attn, device, dtype), mlp_layers(each.mlp, device, dtype)) for each in blocks],
             kernels,
             choice.all(users_attention(each.attn, options, device) for each in blocks),
-            _guest_values(patcher, widths, options) * kernels.stream_dtype.itemsize,
+            guest_values * kernels.stream_dtype.itemsize,
             Clip.of_latent(*shapes[0][2:]),
+            guest_values > 0
+            or any(map(has_hooks, blocks))
+            or has_own_forward(patcher.model.diffusion_model, "_forward"),
         )
         return job, choice
 
@@ -165,7 +175,7 @@ def _guest_values(patcher: Any, widths: Widths, options: dict[str, Any]) -> int:
     blocks, values = patcher.model.diffusion_model.blocks, 0
     if any(map(has_foreign_attention, blocks)):
         values += 2 * widths.hidden + 4 * widths.inner
-    if any(map(keeps_host_block, blocks)) or options.get("patches_replace", {}).get("dit"):
+    if any(map(keeps_host_block, blocks)) or has_block_patches(options):
         values += 3 * widths.hidden
     if _guest_blocks(patcher):
         values += 3 * widths.hidden

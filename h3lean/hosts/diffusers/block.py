@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -9,11 +10,12 @@ from diffusers.models.transformers import transformer_minimax_h3 as h3
 from torch import Tensor
 
 from ...attention.choice import AttentionChoice
-from ...block.engine import Engine, Job
+from ...block.engine import Job
 from ...block.kernels import Kernels
 from ...block.modulation import modulations, rotary
 from ...block.schedule import Schedule
 from ...kernels.operands import TokenRows, rotation_matrices
+from ...parallel.engine import make_engine
 from ...settings import Settings
 from ..modules import has_hooks, is_patched
 from .layers import attention_layers, mlp_layers, users_attention
@@ -33,15 +35,25 @@ def _is_observed(block: Any) -> bool:
     return has_hooks(block) or any("offload" not in name for name in hooks)
 
 
+def _keeps_host_block(block: Any) -> bool:
+    return is_patched(block.ff) or any(map(has_hooks, (block.norm1, block.norm2)))
+
+
+def _is_wrapped(block: Any) -> bool:
+    """By something other than ourselves and the hooks of diffusers and accelerate, which are all partials."""
+    return not isinstance(block.forward, functools.partial)
+
+
 class LeanTransformer:
     """The state behind an optimized model, which holds it as `model.h3lean`."""
 
     def __init__(self, settings: Settings) -> None:
-        self.engine = Engine(settings)
+        self.engine = make_engine(settings)
         self.scheduler: Any = None
         self._tokens = 0
         self.schedule: Schedule | None = None
         self.choice: AttentionChoice | None = None
+        self.watched = False
         self.shared: tuple[Tensor, Any, TokenRows, Tensor] | None = None
 
     @property
@@ -81,6 +93,7 @@ class LeanTransformer:
             kernels,
             choice.all(users_attention(block.attn) for block in blocks),
             guests * kernels.stream_dtype.itemsize,
+            watched=guests > 0 or any(_keeps_host_block(block) or _is_wrapped(block) for block in blocks),
         )
 
     def block(
@@ -93,12 +106,7 @@ class LeanTransformer:
         attention_mask: Tensor | None = None,
     ) -> Tensor:
         schedule, choice, attn = self.schedule, self.choice, block.attn
-        if (
-            schedule is None
-            or choice is None
-            or is_patched(block.ff)
-            or any(map(has_hooks, (block.norm1, block.norm2)))
-        ):
+        if schedule is None or choice is None or _keeps_host_block(block):
             if choice:
                 choice.yield_to("a hook inside a block")
             return type(block).forward(block, hidden_states, temb, adaln_indices, rotary_emb, attention_mask)
@@ -115,11 +123,13 @@ class LeanTransformer:
             if attention_mask is not None or _has_foreign_attention(attn):
                 choice.yield_to("a custom attention processor, hook or mask")
                 schedule.add_foreign_attention_(x, first, attend)
+                schedule.add_mlp_(x, x, mlp_layers(block.ff), second)
             else:
                 turn = rotary((attn.norm_q, attn.norm_k), matrices, dtype)
-                attention = choice.pick(users_attention(attn), len(x))
-                schedule.add_attention_(x, x, attention_layers(attn), first, turn, attention)
-            schedule.add_mlp_(x, x, mlp_layers(block.ff), second)
+                layers = attention_layers(attn), mlp_layers(block.ff)
+                schedule.add_block_(x, layers, (first, second), turn, choice.pick(users_attention(attn), len(x)))
+            if self.watched:
+                schedule.collect_()
         return batch
 
     def _rows_and_rotations(self, indices: Tensor, rotary_emb: tuple[Tensor, Tensor]) -> tuple[TokenRows, Tensor]:

@@ -57,10 +57,11 @@ def lean_forward(
         table_rows = timestep_indices * h3.MINIMAX_H3_MODALITY_NUM + token_tags
         rotary_emb = tuple(table.to(x.dtype) for table in model.rope(position_ids))
 
-        lean.schedule, lean.choice = schedule, choice
+        lean.schedule, lean.choice, lean.watched = schedule, choice, job.watched
         try:
             for block in model.transformer_blocks:
                 x = block(x, temb, table_rows, rotary_emb)
+            schedule.collect_()
         finally:
             lean.schedule = lean.choice = lean.shared = None
 

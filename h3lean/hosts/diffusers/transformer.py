@@ -10,8 +10,8 @@ import torch
 from diffusers.models.transformers import transformer_minimax_h3 as h3
 from torch import Tensor
 
-from ...block.engine import Engine
 from ...errors import UnsupportedError
+from ...parallel.engine import make_engine
 from ...settings import Settings
 from .block import LeanTransformer
 from .forward import lean_forward
@@ -31,7 +31,7 @@ def make_lean(model: Any, settings: Settings, scheduler: Any = None) -> None:
             _set_innermost_forward(block, functools.partial(_on_its_device, lean.block, block))
         _set_innermost_forward(model, functools.partial(lean_forward, model))
         model.h3lean = lean
-    model.h3lean.engine, model.h3lean.scheduler = Engine(settings), scheduler
+    model.h3lean.engine, model.h3lean.scheduler = make_engine(settings), scheduler
 
 
 def _set_innermost_forward(module: Any, forward: Callable[..., Any]) -> None:

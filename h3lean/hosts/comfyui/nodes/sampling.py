@@ -135,6 +135,49 @@ class H3LeanSparse(io.ComfyNode):
         return io.NodeOutput(make_lean(model, sparse=Sparse(**sparse)))
 
 
+class H3LeanMultiGPU(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3LeanMultiGPU",
+            display_name="H3 Lean Multi-GPU",
+            category="h3lean",
+            description="Spreads each block of MiniMax H3 over several GPUs. None of the others holds the model.",
+            search_aliases=["minimax parallel", "attention parallel", "sequence parallel", "multigpu"],
+            inputs=[
+                io.Model.Input("model", tooltip="A MiniMax H3 diffusion model, with or without H3 Lean Model."),
+                io.String.Input(
+                    "devices",
+                    default="auto",
+                    tooltip="auto takes up to four cards, if they speed the job up. A number such as 2, 3 or 4 demands "
+                    "that many, the model's own included. A list such as cuda:0,cuda:2 names them. Or disabled.",
+                ),
+                io.Int.Input(
+                    "min_sequence_length",
+                    default=Settings.min_sequence_length,
+                    min=0,
+                    max=1_000_000,
+                    tooltip="With auto, sequences of fewer tokens stay on one card.",
+                    advanced=True,
+                ),
+                _choice(
+                    "split",
+                    "heads gives the other cards only attention, and no weights. blocks gives them a share of the "
+                    "tokens too, and one block's weights at a time. auto takes the faster.",
+                    advanced=True,
+                    optional=True,
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The same model with the lean forward, on several cards.")],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
+        from ..model import make_lean
+
+        return io.NodeOutput(make_lean(model, **settings))
+
+
 class H3LeanCompare(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -160,4 +203,4 @@ class H3LeanCompare(io.ComfyNode):
         return io.NodeOutput(text, ui=ui.PreviewText(text))
 
 
-NODES = [H3LeanModel, H3LeanSparse, H3LeanCompare]
+NODES = [H3LeanModel, H3LeanSparse, H3LeanMultiGPU, H3LeanCompare]

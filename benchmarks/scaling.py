@@ -1,0 +1,174 @@
+"""A 50-block step at 93,312 tokens on several cards, modelled from one; and what sharing costs, measured.
+
+    python -m benchmarks.scaling RESULTS.json
+
+Each share of the real schedule is timed with the card to itself. Its copies, with their real sizes and
+order, are then replayed on each kind of link. The middle blocks of four stand for the other 46.
+"""
+
+from __future__ import annotations
+
+import collections
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+import h3lean
+from h3lean import synthetic
+from h3lean.block.schedule import Schedule
+from h3lean.cli.measure import StepMeter
+from h3lean.cli.modes import MODES
+from h3lean.geometry import Clip
+from h3lean.hosts.diffusers.standalone import inputs, load, twin
+from h3lean.parallel import cards, engine, probe
+from h3lean.parallel.schedule import ShardedSchedule
+from h3lean.plan import GIB
+from h3lean.settings import Settings
+
+from . import published
+from .timeline import LINKS, MAIN, Link, Recorder, Timeline, replay
+
+CLIP, TEXT_TOKENS, BLOCKS = Clip(1280, 800, 311), 276, 4
+DEVICE = torch.device("cuda", 0)
+MODELLED = [
+    *(("lean", count, split, list(LINKS)) for split in ("auto", "heads") for count in (2, 3, 4)),
+    *((mode, count, "auto", ["PCIe 5"]) for mode in ("kitchen-int8", "sol") for count in (2, 4)),
+]
+MEASURED = [("lean", "heads"), ("lean", "blocks"), ("kitchen-int8", "heads"), ("kitchen-int8", "blocks")]
+
+
+class Case:
+    """The model with one choice of settings, planned as if its shares were cards on `link`."""
+
+    def __init__(self, model: Any, settings: Settings, link: Link = LINKS["PCIe 5"]) -> None:
+        self.model, self.link = h3lean.optimize(twin(model), **vars(settings)), link
+        self.arguments, self.blocks = inputs(model, CLIP, TEXT_TOKENS), self.model.transformer_blocks
+        with mock.patch.object(cards, "link_between", lambda *_: link.gigabytes):
+            self.step(blocks=1)
+        self.plan = self.model.h3lean.engine.plan
+        self.kind = ShardedSchedule if settings.devices != "disabled" else Schedule
+
+    def step(self, blocks: int = BLOCKS) -> tuple[Any, float]:
+        self.model.transformer_blocks, meter = self.blocks[:blocks], StepMeter(DEVICE)
+        with mock.patch.object(engine, "is_direct", lambda *_: not self.link.staged):
+            return meter(self.model, **self.arguments, return_dict=False), meter.seconds[0]
+
+    @contextmanager
+    def around_blocks(self, call: Any) -> Iterator[None]:
+        add_block = self.kind.add_block_
+        with mock.patch.object(self.kind, "add_block_", lambda *args: (call(), add_block(*args), call())):
+            yield
+
+    def queueing_ms(self) -> float:
+        """The host's time for a block. No number of cards can be faster."""
+        times: list[float] = []
+        with self.around_blocks(lambda: times.append(time.perf_counter())):
+            self.step(blocks=1)
+        return 1000 * (times[1] - times[0])
+
+    def timeline(self) -> Timeline:
+        recorder, edges = Recorder(), iter(range(2 * BLOCKS))
+        with (
+            mock.patch.object(engine, "LocalTransport", lambda devices, _: recorder.transport(devices)),
+            self.around_blocks(lambda: recorder.note("mark", MAIN, f"edge {next(edges)}")),
+        ):
+            self.step()
+        recorder.note("mark", MAIN, "end")
+        return recorder.timeline()
+
+    def peaks(self) -> list[float]:
+        """GiB that each share allocates at most. Each has a stream of its own."""
+        torch.cuda.memory._record_memory_history(context=None, stacks="python")
+        self.step(blocks=2)
+        events = torch.cuda.memory._snapshot()["device_traces"][0]
+        torch.cuda.memory._record_memory_history(None)
+        held, peaks = collections.Counter(), collections.Counter()
+        for event in events:
+            held[event["stream"]] += {"alloc": 1, "free_completed": -1}.get(event["action"], 0) * event["size"]
+            peaks[event["stream"]] = max(peaks[event["stream"]], held[event["stream"]])
+        return [round(peak / GIB, 3) for peak in peaks.values()]
+
+
+def step_seconds(timeline: Timeline, link: Link, queueing_ms: float = 0) -> float:
+    marks = replay(timeline, link)
+    block = (marks[f"edge {2 * BLOCKS - 2}"] - marks["edge 2"]) / (BLOCKS - 2)
+    return (marks["end"] - BLOCKS * block + 50 * max(block, queueing_ms)) / 1000
+
+
+def one_block(timeline: Timeline) -> dict[str, list[float]]:
+    first, last = (timeline.index(("mark", MAIN, f"edge {edge}")) for edge in (2, 2 * BLOCKS - 2))
+    work, sent = collections.Counter(), collections.Counter()
+    for kind, lane, *rest in timeline[first:last]:
+        if kind == "work" and lane:
+            work[lane[0]] += rest[0] / (BLOCKS - 2)
+        elif kind == "copy":
+            sent[lane] += rest[1] / (BLOCKS - 2) / 1e6
+    return {name: [round(each[share], 1) for share in sorted(work)] for name, each in (("ms", work), ("MB sent", sent))}
+
+
+def shared(mode: str, count: int, split: str) -> Settings:
+    return replace(MODES[mode].settings, devices=[DEVICE] * count, split=split)
+
+
+def modelled(model: Any) -> Iterator[dict[str, Any]]:
+    alone: dict[str, float] = {}
+    for mode, count, split, links in MODELLED:
+        if mode not in alone:
+            alone[mode] = step_seconds(Case(model, MODES[mode].settings).timeline(), LINKS["PCIe 5"])
+        timelines: dict[Any, Timeline] = {}
+        for name in links:
+            case = Case(model, shared(mode, count, split), LINKS[name])
+            shares = tuple((share.tokens, share.groups) for share in case.plan.shares)
+            timelines[shares] = timeline = timelines.get(shares) or case.timeline()
+            seconds = step_seconds(timeline, case.link, queueing := case.queueing_ms())
+            yield {
+                "mode": mode,
+                "cards": count,
+                "split": split,
+                "link": name,
+                "speedup": round(alone[mode] / seconds, 2),
+                "seconds": [round(alone[mode], 2), round(seconds, 2)],
+                "queueing ms": round(queueing, 1),
+                **one_block(timeline),
+                "tokens and heads": [[share.tokens, share.heads] for share in case.plan.shares],
+                "rounds": len(case.plan.shares[0].groups),
+            }
+
+
+def measured(model: Any) -> Iterator[dict[str, Any]]:
+    """Four shares at once on the one card, each time straight after the unshared step."""
+    for mode, split in MEASURED:
+        alone, together = Case(model, MODES[mode].settings), Case(model, shared(mode, 4, split))
+        (expected, before), (actual, seconds) = alone.step(), together.step()
+        yield {
+            "mode": mode,
+            "split": split,
+            "identical": all(map(torch.equal, actual, expected)),
+            "seconds": [round(before, 3), round(seconds, 3)],
+            "peak GiB alone": alone.peaks()[0],
+            "peak GiB": together.peaks(),
+            "planned GiB": [round(share.plan.peak_bytes / GIB, 3) for share in together.plan.shares],
+        }
+
+
+def main(output: Path) -> None:
+    model = load(synthetic.checkpoint(synthetic.Recipe(blocks=BLOCKS), DEVICE), torch.bfloat16)
+    results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
+    results["probed speed"] = round(probe.measure(DEVICE)[0], 2)
+    for name, rows in (("check", published.speedups()), ("measured", measured(model)), ("modelled", modelled(model))):
+        for row in rows:
+            print(json.dumps(row), flush=True)
+            results.setdefault(name, []).append(row)
+            output.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,111 @@
+"""From the `devices` setting to the cards of this process that can take a share."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ..errors import UnsupportedError
+from ..kernels.support import Platform
+from ..plan import MIB, Room
+from .costs import Capacity
+from .probe import is_direct, link_between, measure
+
+# One thread queues the work of all cards, and falls behind with more.
+MOST_AUTOMATIC = 4
+
+# Left to a card's display and to libraries that allocate outside torch.
+RESERVE = 512 * MIB
+
+
+def visible() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def select(
+    devices: str, main: torch.device, why_not: Callable[[torch.device], str | None] = lambda _: None
+) -> tuple[list[torch.device], list[str]]:
+    """The model's card and the others, fastest first, and why any were left out of `auto`."""
+    listed = devices != "auto" and not devices.isdigit()
+    others = [torch.device(name) for name in devices.split(",")] if listed else visible()
+    if main in others:
+        others.remove(main)
+    cards, faults = [main], []
+    for device in others:
+        fault = _fault(device, cards, why_not)
+        if fault:
+            faults.append(f"{device} {fault}")
+        else:
+            cards.append(device)
+    count = MOST_AUTOMATIC if devices == "auto" else 1 + len(others) if listed else int(devices)
+    if devices != "auto" and len(cards) < count:
+        found = [f"{main} has the model", *(f"{device} is usable" for device in cards[1:]), *faults]
+        raise UnsupportedError(
+            f"devices={devices} needs {count} cards, but only {len(cards)} can be used: {'; '.join(found)}. "
+            f"This process sees {len(visible())} GPU(s). CUDA_VISIBLE_DEVICES and ComfyUI's --cuda-device can hide "
+            "others, and on Windows ComfyUI may need --cuda-device all."
+        )
+    cards[1:] = sorted(cards[1:], key=lambda device: -measure(device)[0])
+    return cards[:count], faults
+
+
+def _fault(
+    device: torch.device, cards: Sequence[torch.device], why_not: Callable[[torch.device], str | None]
+) -> str | None:
+    if device.type == "cuda" and device not in visible():
+        return "does not exist"
+    if cards[0].type not in ("cuda", device.type):
+        return f"cannot help a model on {cards[0]}"
+    try:
+        for card in cards:
+            is_direct(card, device)
+            is_direct(device, card)
+        link_between(cards[0], device)
+        measure(device)
+        return why_not(device)
+    except RuntimeError as error:  # a card may be full, locked by another process, or too old for this torch
+        return f"failed: {str(error).splitlines()[0].split('. ')[0]}"
+
+
+def why_not_alike(platform: Platform, device: torch.device) -> str | None:
+    """Every card runs the kernels chosen for the model's card, or the result would depend on the shares."""
+    other = dataclasses.replace(platform, device=device)
+    if device.type != platform.device.type and platform.dtype != torch.float32:
+        return f"cannot run the {platform.dtype} kernels of {platform.device}"
+    if device.type == platform.device.type == "cuda":
+        least = (8, 0) if platform.dtype == torch.bfloat16 else (7, 5)
+        if torch.cuda.get_device_capability(device) < min(least, torch.cuda.get_device_capability(platform.device)):
+            return f"is too old for {platform.dtype} kernels"
+    for why_no, remedy in ((Platform.why_no_triton, "no_triton"), (Platform.why_no_hopper_matmul, "kitchen")):
+        if why_no(platform) is None and why_no(other):
+            return f"cannot run the kernels of {platform.device}, as {why_no(other)} (set kernels={remedy})"
+    return None
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return sys.maxsize
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached - RESERVE
+
+
+def capacities(cards: Sequence[torch.device], room: Room, portable_weights: bool) -> list[Capacity]:
+    """`room` is the model's card's. Unless the weights are `portable_weights`, only cards of its kind can run them."""
+    links = [link_between(cards[0], device) for device in cards[1:]]
+    return [Capacity(str(cards[0]), *measure(cards[0]), max(links, default=1.0), room, has_model=True)] + [
+        Capacity(
+            str(device),
+            *measure(device),
+            link,
+            Room(free_bytes(device)),
+            takes_tokens=portable_weights or _kind(device) == _kind(cards[0]),
+        )
+        for device, link in zip(cards[1:], links, strict=True)
+    ]
+
+
+def _kind(device: torch.device) -> tuple[int, int] | None:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None

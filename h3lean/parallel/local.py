@@ -1,0 +1,148 @@
+"""Shares in one process. One thread queues the work of all cards, and copies run on streams of their own."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..geometry import spans
+from ..plan import MIB
+from .transport import Wait, as_bytes
+
+STAGING_BYTES, STAGING_BUFFERS = 16 * MIB, 3
+
+
+class Lane:
+    """A queue of work: a CUDA stream, or the CPU, whose work is done by the time it is queued."""
+
+    def __init__(self, stream: torch.cuda.Stream | None) -> None:
+        self.stream = stream
+
+    def active(self) -> AbstractContextManager[Any]:
+        """This makes the stream's card the current one too, which is where Triton launches."""
+        return torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext()
+
+    def mark(self) -> Any:
+        return self.stream and self.stream.record_event()
+
+    def wait(self, mark: Any) -> None:
+        if mark and self.stream:
+            self.stream.wait_event(mark)
+        elif mark:
+            mark.synchronize()
+
+    def drain(self) -> None:
+        if self.stream:
+            self.stream.synchronize()
+
+
+@functools.cache
+def _streams(device: torch.device, _share: int) -> list[torch.cuda.Stream]:
+    """Kept, because torch reuses freed memory only on the stream that allocated it."""
+    return [torch.cuda.Stream(device, priority) for priority in (0, -1, -1)]
+
+
+@dataclass
+class Staging:
+    """Pinned host memory that copies pass through."""
+
+    buffer: Tensor
+    emptied: Any = None
+
+
+class Card:
+    def __init__(self, device: torch.device, share: int) -> None:
+        self.device = device
+        streams: list[Any] = [*_streams(device, share)] if device.type == "cuda" else [None] * 3
+        if device.type == "cuda" and share == 0:
+            streams[0] = torch.cuda.current_stream(device)
+        self.work, self.outgoing, self.incoming = map(Lane, streams)
+
+    @functools.cached_property
+    def staging(self) -> collections.deque[Staging]:
+        buffers = (
+            torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=torch.cuda.is_available())
+            for _ in range(STAGING_BUFFERS)
+        )
+        return collections.deque(map(Staging, buffers))
+
+    def copy_directly(self, target: Card, sent: Tensor, received: Tensor) -> Any:
+        # Between two cards torch orders the copy with the current stream of both.
+        with target.incoming.active(), self.outgoing.active():
+            received.copy_(sent, non_blocking=True)
+        return self.outgoing.mark()
+
+    def copy_through_host(self, target: Card, sent: Tensor, received: Tensor) -> Any:
+        """In pieces, so that one leaves this card while the one before it enters the other."""
+        for span in spans(len(sent), STAGING_BYTES):
+            self.staging.rotate()
+            staging = self.staging[0]
+            piece = staging.buffer[: span.stop - span.start]
+            self.outgoing.wait(staging.emptied)
+            with self.outgoing.active():
+                piece.copy_(sent[span], non_blocking=True)
+            target.incoming.wait(self.outgoing.mark())
+            with target.incoming.active():
+                received[span].copy_(piece, non_blocking=True)
+            staging.emptied = target.incoming.mark()
+        return target.incoming.mark()
+
+
+class LocalTransport:
+    home = 0
+    homes: Sequence[int] = (0,)
+
+    def __init__(
+        self, devices: Sequence[torch.device], is_direct: Callable[[torch.device, torch.device], bool]
+    ) -> None:
+        self.devices, self._is_direct = dict(enumerate(devices)), is_direct
+        self.cards = [Card(device, share) for share, device in enumerate(devices)]
+        self._sent: dict[tuple[int, int], list[tuple[Tensor, Any]]] = collections.defaultdict(list)
+        self._received: dict[tuple[int, int], list[tuple[Tensor, Any]]] = collections.defaultdict(list)
+
+    def turn(self, share: int) -> AbstractContextManager[Any]:
+        return self.cards[share].work.active()
+
+    def send(self, share: int, peer: int, tensor: Tensor) -> None:
+        self._sent[share, peer].append((as_bytes(tensor), self.cards[share].work.mark()))
+
+    def receive(self, share: int, peer: int, tensor: Tensor) -> None:
+        # Work that is still queued may be using the memory that the new tensor got.
+        self._received[peer, share].append((as_bytes(tensor), self.cards[share].work.mark()))
+
+    def start(self) -> Wait:
+        running = collections.defaultdict(list)
+        # Each card sends to its next neighbour first, so that no two compete for one receiver.
+        for pair in sorted(self._sent, key=lambda pair: (pair[1] - pair[0]) % len(self.cards)):
+            source, target = (self.cards[share] for share in pair)
+            copy = source.copy_directly if self._is_direct(source.device, target.device) else source.copy_through_host
+            for (sent, written), (received, free) in zip(self._sent.pop(pair), self._received.pop(pair), strict=True):
+                source.outgoing.wait(written)
+                source.outgoing.wait(free)
+                done = copy(target, sent, received)
+                running[pair[0]].append((done, sent))
+                running[pair[1]].append((done, received))
+
+        def wait(share: int) -> None:
+            for done, _ in running.pop(share, ()):
+                self.cards[share].work.wait(done)
+
+        return wait
+
+    def require_same(self, stream: Tensor) -> None:
+        """There is one process."""
+
+    def drain(self) -> None:
+        for card in self.cards:
+            for lane in (card.work, card.outgoing, card.incoming):
+                lane.drain()
+        self._sent.clear()
+        self._received.clear()

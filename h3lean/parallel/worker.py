@@ -1,0 +1,89 @@
+"""One share's part in one block's attention."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..attention.interface import Attention
+from ..block.schedule import HeadProjector, empty_output
+from ..block.weights import Projection
+from ..kernels.operands import Quantized
+from .transport import Transport, map_tensors
+
+
+@dataclass(frozen=True)
+class Round:
+    """By share, the tokens that it projects and the columns of Q that it attends with. Those with none are left out."""
+
+    tokens: dict[int, slice]
+    columns: dict[int, slice]
+    head_dim: int
+
+
+class Worker:
+    """Each round passes through `project`, `attend` and `store`, and its copies run between them."""
+
+    def __init__(self, share: int, transport: Transport, ops: Any, compact: bool) -> None:
+        self.share, self.transport, self.ops, self.compact = share, transport, ops, compact
+        self._inputs: deque[Tensor] = deque()
+        self._results: deque[dict[int, Tensor | Quantized]] = deque()
+
+    def hold_tokens(self, span: slice, inner: int, projector: HeadProjector) -> None:
+        self._projector = projector
+        self.attended = self._empty(_length(span), inner, self.compact)
+
+    def project(self, round_: Round, weights: dict[int, Projection]) -> None:
+        """`weights` project onto each share's heads. This share's own come last, while the others travel."""
+        me, tokens, columns = self.share, round_.tokens, round_.columns
+        if me in columns:
+            self._inputs.append(self._empty(sum(map(_length, tokens.values())), 3 * _length(columns[me])))
+            for peer in tokens.keys() - {me}:
+                self.transport.receive(me, peer, self._inputs[-1][tokens[peer]])
+        for peer in sorted(weights, key=lambda peer: (peer <= me, peer)):
+            place = self._inputs[-1][tokens[me]] if peer == me else None
+            qkv = self._projector(weights[peer], 3 * _length(columns[peer]), place)
+            if peer != me:
+                self.transport.send(me, peer, qkv.contiguous())
+
+    def attend(self, round_: Round, attention: Attention) -> None:
+        me, tokens, columns = self.share, round_.tokens, round_.columns
+        self._results.append(arriving := {})
+        for peer in columns.keys() - {me} if me in tokens else ():
+            arriving[peer] = self._empty(_length(tokens[me]), _length(columns[peer]), self.compact)
+            map_tensors(functools.partial(self.transport.receive, me, peer), arriving[peer])
+        if me not in columns:
+            return
+        result: Any = attention.run(*self._inputs.popleft().unflatten(1, (3, -1, round_.head_dim)).unbind(1))
+        if self.compact:
+            plain, result = result, self._empty(len(result), result.shape[1], compact=True)
+            self.ops.compact_(result, plain)
+        else:
+            result = result.to(self.ops.dtype).contiguous()
+        for peer in tokens.keys() - {me}:
+            map_tensors(functools.partial(self.transport.send, me, peer), result[tokens[peer]])
+        if me in tokens:
+            self._store(columns[me], result[tokens[me]])
+
+    def store(self, round_: Round) -> None:
+        for peer, result in self._results.popleft().items():
+            self._store(round_.columns[peer], result)
+
+    def _store(self, columns: slice, result: Any) -> None:
+        if self.compact:
+            place = self.attended.columns(columns)
+            place.values.copy_(result.values)
+            place.scales.copy_(result.scales)
+        else:
+            self.attended[:, columns] = result
+
+    def _empty(self, rows: int, width: int, compact: bool = False) -> Any:
+        return empty_output(rows, width, self.ops.dtype, self.transport.devices[self.share], compact)
+
+
+def _length(span: slice) -> int:
+    return span.stop - span.start

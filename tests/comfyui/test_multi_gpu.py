@@ -1,0 +1,136 @@
+"""H3LeanMultiGPU in real ComfyUI, with all shares on the one test device."""
+
+import pytest
+import torch
+from sampling import blocks, engine, lean, sample
+from shares import CLIP, devices, tensors, with_speeds
+from support import DEVICE, error, identical
+
+import h3lean
+from h3lean import synthetic
+from h3lean.hosts.comfyui import standalone
+from h3lean.parallel.schedule import ShardedSchedule
+
+
+@pytest.fixture
+def model(monkeypatch):
+    with_speeds(monkeypatch)
+    return standalone.load(synthetic.as_stored(tensors()), torch.bfloat16)
+
+
+def multi_gpu(patcher, cards=3, split="blocks"):
+    from h3lean.hosts.comfyui.nodes.sampling import H3LeanMultiGPU
+
+    names = cards if isinstance(cards, str) else ", ".join(map(str, devices(cards)))
+    return H3LeanMultiGPU.execute(patcher, devices=names, min_sequence_length=32768, split=split)[0]
+
+
+@pytest.mark.parametrize(("split", "mode"), [("heads", "heads in"), ("blocks", "whole blocks in")])
+def test_shares_with_a_lora_change_no_bit(model, split, mode):
+    import comfy.sd
+
+    def with_lora(patcher):
+        return comfy.sd.load_lora_for_models(patcher, None, synthetic.lora(tensors(), synthetic.LINEARS), 1.0, 0.0)[0]
+
+    sharded = with_lora(lean(multi_gpu(model, split=split), heads_per_group=2))
+    assert identical(sample(sharded, CLIP), sample(with_lora(lean(model)), CLIP))
+    assert mode in engine(sharded).report
+
+
+def test_the_residual_stays_spread_from_block_to_block(model, monkeypatch):
+    calls, spread = [], ShardedSchedule._spread
+    monkeypatch.setattr(ShardedSchedule, "_spread", lambda *args: calls.append(spread(*args)))
+    sample(multi_gpu(model))
+    assert len(calls) == 1 < len(blocks(model))
+
+
+def test_a_weight_function_runs_once_a_block(model):
+    calls = []
+    model.add_weight_wrapper("diffusion_model.blocks.0.mlp.fc1.weight", lambda weight: calls.append(1) or weight * 2)
+    assert error(sample(multi_gpu(model)), sample(lean(model))) < 0.02
+    assert len(calls) == 2
+
+
+def halve_after_first_block(args, extra):
+    return {"img": extra["original_block"](args)["img"] / 2}
+
+
+def patch_a_slot(patcher):
+    patcher.set_model_patch_replace(halve_after_first_block, "dit", "double_block", 0)
+
+
+def patch_a_slot_during_the_forward(patcher):
+    def wrapper(executor, x, timestep, context, options, **kwargs):
+        patches = {"dit": {("double_block", 0): halve_after_first_block}}
+        return executor(x, timestep, context, {**options, "patches_replace": patches}, **kwargs)
+
+    patcher.add_wrapper("diffusion_model", wrapper)
+
+
+def run_the_blocks_from_a_wrapper(patcher):
+    def wrapper(executor, *args, **kwargs):
+        network, first = executor.class_obj, executor.class_obj.blocks[0]
+        with first.register_forward_hook(lambda _, __, out: out / 2):
+            return type(network)._forward(network, *args, **kwargs)
+
+    patcher.add_wrapper("diffusion_model", wrapper)
+
+
+def keep_the_hosts_block(patcher):
+    block = blocks(patcher)[0]
+    patcher.add_object_patch(
+        "diffusion_model.blocks.0.forward", lambda *args, **kwargs: type(block).forward(block, *args, **kwargs) / 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("patch", "split"),
+    [
+        (patch_a_slot, "auto"),
+        (keep_the_hosts_block, "auto"),
+        (patch_a_slot_during_the_forward, "blocks"),
+        (run_the_blocks_from_a_wrapper, "blocks"),
+    ],
+)
+def test_patches_see_the_whole_residual(model, patch, split):
+    patch(model)
+    assert identical(sample(multi_gpu(model, split=split)), sample(lean(model)))
+
+
+def test_an_attention_override_runs_on_every_share(model):
+    heads = []
+    model.model_options["transformer_options"]["optimized_attention_override"] = lambda attend, *args, **kwargs: (
+        heads.append(args[3]) or attend(*args, **kwargs)
+    )
+    expected = sample(lean(model))
+    heads.clear()
+    assert identical(sample(multi_gpu(model)), expected)
+    assert sum(heads) == 2 * 10 and len(heads) >= 2 * 3
+
+
+def test_cancel_stops_all_shares_within_a_round(model):
+    import comfy.model_management as management
+
+    calls = []
+
+    def cancel_then_attend(attend, *args, **kwargs):
+        calls.append(management.interrupt_current_processing())
+        return attend(*args, **kwargs)
+
+    model.model_options["transformer_options"]["optimized_attention_override"] = cancel_then_attend
+    with pytest.raises(management.InterruptProcessingException):
+        sample(lean(multi_gpu(model, 2), heads_per_group=2))
+    assert len(calls) <= 2
+    assert not any({"forward", "_forward"} & vars(module).keys() for module in model.model.modules())
+
+
+def test_a_choice_that_cannot_be_met_fails_at_the_node(model):
+    with pytest.raises(h3lean.UnsupportedError, match=f"{DEVICE} has the model; cuda:63 does not exist"):
+        multi_gpu(model, "gpu:63")
+    with pytest.raises(h3lean.UnsupportedError, match="for diffusers under torchrun"):
+        multi_gpu(model, "distributed")
+
+
+@pytest.mark.parametrize("cards", ["auto", "disabled"])
+def test_one_card_alone_gives_the_same_result(model, cards):
+    assert identical(sample(multi_gpu(model, cards, "auto")), sample(lean(model)))

@@ -1,0 +1,58 @@
+"""A miniature model with enough heads to share, and shares that all run on the one test device."""
+
+import itertools
+from dataclasses import replace
+from unittest import mock
+
+import torch
+from support import DEVICE, TEXT_TOKENS
+
+import h3lean
+from h3lean import plan, synthetic
+from h3lean.cli.measure import native_dtype
+from h3lean.geometry import Clip
+from h3lean.hosts.diffusers.standalone import inputs, load, twin
+from h3lean.parallel import cards, costs, ranks
+
+CLIP = Clip(256, 256, 22)  # with 40 text tokens, 562: four whole tiles and a ragged one
+
+
+def tensors(weights="int8"):
+    widths = replace(synthetic.MINIATURE.widths, heads=10)
+    return synthetic.checkpoint(replace(synthetic.MINIATURE, widths=widths, weights=weights), DEVICE)
+
+
+def int8_model():
+    return load(tensors(), native_dtype(DEVICE))
+
+
+def float_model():
+    return load(synthetic.in_float32(tensors("bf16")), torch.float32)
+
+
+def lean(model, **settings):
+    return h3lean.optimize(twin(model), **settings)
+
+
+def run(model, clip=CLIP, **changes):
+    # The same integers as torch's own INT8 product, which takes seconds on some CPUs.
+    with torch.no_grad(), mock.patch.object(torch, "_int_mm", lambda a, b: (a.double() @ b.double()).int()):
+        return model(**{**inputs(model, clip, TEXT_TOKENS), **changes}, return_dict=False)
+
+
+def devices(count):
+    return [DEVICE] * count
+
+
+def with_speeds(monkeypatch, *speeds):
+    """Cards that seem this fast, or equal, to a planner for which only attention counts, as in a long clip."""
+
+    def seeming(*args, **kwargs):
+        card = costs.Capacity(*args, **kwargs)
+        return replace(card, speed=next(cycle), link=1e9)
+
+    cycle = itertools.cycle(speeds or [1])
+    for module in (cards, ranks):
+        monkeypatch.setattr(module, "Capacity", seeming)
+    monkeypatch.setattr(plan, "LINEAR_NANOSECONDS", 0)
+    monkeypatch.setattr(costs, "QUEUEING", 0)
