@@ -53,7 +53,8 @@ def optimize(module: Module, *, scheduler: Any = None, **settings: Any) -> Modul
     The keywords are those of the `H3LeanModel` node: `attention`, `memory`, `precision`, `kernels`,
     `budget_gib`, `heads_per_group` and `chunk_tokens`. `sparse=Sparse(...)` turns sparse attention on;
     it finds the current step through the pipeline's video `scheduler`. A second call replaces them all.
-    A VAE takes `kernels` alone.
+    `devices`, `split` and `min_sequence_length` are those of `H3LeanMultiGPU`; under torchrun,
+    `devices="distributed"` shares each block among the ranks. A VAE takes `kernels` and `devices` alone.
     """
     from .hosts.diffusers.transformer import make_lean
     from .hosts.diffusers.vae import is_video_vae, make_lean_vae

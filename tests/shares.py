@@ -1,6 +1,7 @@
 """A miniature model with enough heads to share, and shares that all run on the one test device."""
 
 import itertools
+import random
 from dataclasses import replace
 from unittest import mock
 
@@ -12,7 +13,7 @@ from h3lean import plan, synthetic
 from h3lean.cli.measure import native_dtype
 from h3lean.geometry import Clip
 from h3lean.hosts.diffusers.standalone import inputs, load, twin
-from h3lean.parallel import cards, costs, ranks
+from h3lean.parallel import cards, costs, local, ranks
 
 CLIP = Clip(256, 256, 22)  # with 40 text tokens, 562: four whole tiles and a ragged one
 
@@ -56,3 +57,16 @@ def with_speeds(monkeypatch, *speeds):
         monkeypatch.setattr(module, "Capacity", seeming)
     monkeypatch.setattr(plan, "LINEAR_NANOSECONDS", 0)
     monkeypatch.setattr(costs, "QUEUEING", 0)
+
+
+def with_delays(monkeypatch, seed):
+    """Any stream may stall for up to a few milliseconds before any piece of its work."""
+    active, chance = local.Lane.active, random.Random(seed)
+
+    def late(lane):
+        if chance.random() < 0.3:
+            with active(lane):
+                torch.cuda._sleep(chance.randrange(6_000_000))
+        return active(lane)
+
+    monkeypatch.setattr(local.Lane, "active", late)

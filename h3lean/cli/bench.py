@@ -16,11 +16,13 @@ from torch import Tensor
 
 from .. import __version__, synthetic
 from ..compare import relative_error
-from ..errors import DoesNotFitError, UnsupportedError
+from ..errors import DoesNotFitError, H3LeanError, UnsupportedError
 from ..geometry import Clip
+from ..parallel import cards
 from ..plan import GIB
+from ..settings import Settings
 from .measure import StepMeter, native_dtype, print_table
-from .modes import MODES, Mode
+from .modes import Mode, chosen
 
 
 def run(
@@ -32,13 +34,16 @@ def run(
     weights: str,
     error: bool,
     json: Path | None,
+    devices: str = "disabled",
 ) -> None:
     if not torch.cuda.is_available():
         raise UnsupportedError("bench needs a GPU, and torch sees none. `h3lean demo` runs anywhere.")
     if json and not json.parent.is_dir():
         raise UnsupportedError(f"Cannot write {json}: the folder {json.parent} does not exist.")
     subject_class, host = _host(comfyui)
-    device = torch.device("cuda")
+    device, devices = torch.device("cuda", torch.cuda.current_device()), Settings(devices=devices).devices
+    cards.require(devices, device)
+    ways = chosen(modes, devices)
     setup = {"card": torch.cuda.get_device_name(), "host": host, **_versions(), "weights": weights, "blocks": blocks}
     print(", ".join(f"{name} {value}" for name, value in setup.items()), flush=True)
 
@@ -46,18 +51,21 @@ def run(
     reference = subject_class(synthetic.in_float32(tensors), torch.float32) if error else None
     subject = subject_class(tensors, native_dtype(device))
     del tensors
-    results = []
+    results: list[dict[str, Any]] = []
     for clip in clips:
         expected = reference and reference.sample(clip, steps, None, "default", StepMeter(device))
-        rows = {
-            name: _measure(subject, clip, MODES[name], blocks, steps, expected)
-            for name in MODES
-            if {name, "all"} & {*modes}
-        }
-        _show(clip, rows)
+        rows: dict[str, dict[str, Any]] = {}
+        latents = {}
+        for name, mode in ways.items():
+            rows[name], latents[name] = _measure(subject, clip, mode, blocks, steps, expected)
+            if name.endswith("-multi") and latents[name] and latents[mode.baseline]:
+                rows[name]["difference"] = max(map(relative_error, latents[name], latents[mode.baseline]))
+        _show(clip, ways, rows)
         results.append({"clip": str(clip), "tokens": _tokens(clip), "modes": rows})
     if json:
         _write(json, {**setup, "steps": steps, "results": results})
+    if weights == "int8" and any(row.get("difference") for each in results for row in each["modes"].values()):
+        raise H3LeanError("Several cards gave another result than one. Only cards of different kinds may do that.")
 
 
 def _host(comfyui: Path | None) -> tuple[Any, str]:
@@ -84,7 +92,7 @@ def _tokens(clip: Clip) -> int:
 
 def _measure(
     subject: Any, clip: Clip, mode: Mode, blocks: int, steps: int, expected: list[Tensor] | None
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], list[Tensor]]:
     sample = functools.partial(subject.sample, clip, settings=mode.settings, attention=mode.host_attention)
     device = torch.device("cuda")
     try:
@@ -93,9 +101,9 @@ def _measure(
         subject.use_blocks(blocks)
         latents = sample(steps=steps, each_step=(meter := StepMeter(device)))
     except torch.OutOfMemoryError:
-        return {"failed": "out of memory"}
+        return {"failed": "out of memory"}, []
     except (DoesNotFitError, UnsupportedError) as refusal:
-        return {"failed": str(refusal)}
+        return {"failed": str(refusal)}, []
     finally:
         subject.use_blocks(blocks)
     row = {
@@ -105,15 +113,15 @@ def _measure(
     }
     for stream, actual, exact in zip(("video", "audio"), latents, expected or (), strict=False):
         row[f"{stream}_error"] = round(relative_error(actual, exact), 6)
-    return row
+    return row, latents
 
 
-def _show(clip: Clip, rows: dict[str, dict[str, Any]]) -> None:
+def _show(clip: Clip, modes: dict[str, Mode], rows: dict[str, dict[str, Any]]) -> None:
     errors = [key for key in ("video_error", "audio_error") if any(key in row for row in rows.values())]
     table = [["mode", "s a step", "speed", "peak GiB", "KiB a token", *(key.replace("_", " ") for key in errors)]]
     for name, row in rows.items():
         if "failed" not in row:
-            baseline = next((each for each in (MODES[name].baseline, "stock") if "seconds" in rows.get(each, {})), name)
+            baseline = next((each for each in (modes[name].baseline, "stock") if "seconds" in rows.get(each, {})), name)
             table.append(
                 [
                     name,
@@ -129,6 +137,9 @@ def _show(clip: Clip, rows: dict[str, dict[str, Any]]) -> None:
     for name, row in rows.items():
         if "failed" in row:
             print(f"{name}: {row['failed']}")
+        elif "difference" in row:
+            verdict = f"{row['difference']:.1e} away from" if row["difference"] else "bit-identical to"
+            print(f"{name}: {verdict} one card; {row['plan']}")
 
 
 def _write(path: Path, results: dict[str, Any]) -> None:

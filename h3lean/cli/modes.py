@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..settings import Settings, Sparse
@@ -14,6 +15,17 @@ class Mode:
     settings: Settings | None  # None is stock
     baseline: str = "stock"
     host_attention: str = "default"
+
+
+def chosen(names: Sequence[str], devices: str) -> dict[str, Mode]:
+    """Each of our modes is followed by itself on `devices`, if there are any."""
+    modes = {}
+    for name, mode in MODES.items():
+        if {name, "all"} & {*names}:
+            modes[name] = mode
+            if mode.settings and devices != "disabled":
+                modes[f"{name}-multi"] = Mode(replace(mode.settings, devices=devices), name)
+    return modes
 
 
 def _with_lowest(name: str, settings: Settings, baseline: str) -> dict[str, Mode]:

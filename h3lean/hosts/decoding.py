@@ -17,6 +17,7 @@ from ..geometry import PIXELS_PER_LATENT
 from ..kernels.support import Platform
 from ..vae.block import BlockRunner, DecoderBlock, why_not_fused
 from ..vae.recovery import Needs, Recovery
+from ..vae.shares import SharedBlocks, choose_cards
 from ..vae.tiles import TileBatches, window_needs
 from .modules import replaced
 
@@ -40,6 +41,7 @@ class LeanDecoder:
         blocks = {} if reason and only_fused else blocks
         self._runners = {module: BlockRunner(block, platform, fused=not reason) for module, block in blocks.items()}
         self._queued: collections.deque[torch.cuda.Event] = collections.deque()
+        self._shared: SharedBlocks | None = None
 
         hosts = len(decoder.transformer_blocks) - len(blocks)
         self._all_fused = not reason and not hosts
@@ -51,6 +53,17 @@ class LeanDecoder:
         height, width = (side * PIXELS_PER_LATENT for side in latent_shape[-2:])
         return window_needs(height, width, size, values * size * self.decoder.proj_out.in_features)
 
+    def spread(self, devices: str, latent_shape: Sequence[int]) -> None:
+        """Let the cards that `devices` allows take some of each batch."""
+        if devices == "disabled":
+            return
+        runners = list(self._runners.values())
+        if len(runners) < len(self.decoder.transformer_blocks):
+            logger.warning("h3lean: one card decodes, as some blocks run through the host's own code")
+        elif len(cards := choose_cards(devices, runners, latent_shape)) > 1:
+            self._shared = SharedBlocks(runners, cards)
+            self.report += f", on {' and '.join(map(str, cards))}"
+
     @contextmanager
     def installed(
         self, vae: Any, window: str, recovery: Recovery, adapt: Callable[..., tuple[Tensor, Tensor]]
@@ -58,13 +71,16 @@ class LeanDecoder:
         """`window` names the method that decodes one. `adapt` turns a block's arguments into the runner's."""
         logger.info("h3lean: decoding up to %d tiles at a time; %s", recovery.batch, self.report)
         batches = TileBatches(self.decoder, lambda: recovery.batch)
-        lean_window = recovery.guard(functools.partial(batches.window, getattr(vae, window)))
+        lean_window = functools.partial(batches.window, getattr(vae, window))
         with ExitStack() as stack:
+            if self._shared:
+                lean_window = functools.partial(self._shared.guard, lean_window)
+                stack.callback(self._shared.release)
             for module in self.decoder.transformer_blocks:
                 forward = functools.partial(self._block, module, module.forward, recovery.host, adapt)
                 stack.enter_context(replaced(module, "forward", forward))
             stack.enter_context(replaced(self.decoder, "forward", batches.tile))
-            stack.enter_context(replaced(vae, window, lean_window))
+            stack.enter_context(replaced(vae, window, recovery.guard(lean_window)))
             yield
 
     def _block(self, module: Any, host_forward: Any, host: Host, adapt: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -72,7 +88,8 @@ class LeanDecoder:
             self._queued.popleft().synchronize()
         host.check_interrupt()
         if module in self._runners and len(args) == 2 and not kwargs:
-            result = self._runners[module](*adapt(module, *args))
+            runner, operands = self._runners[module], adapt(module, *args)
+            result = self._shared(runner, *operands) if self._shared else runner(*operands)
         else:
             result = host_forward(*args, **kwargs)
         if result.is_cuda:

@@ -20,27 +20,40 @@ MOST_AUTOMATIC = 4
 # Left to a card's display and to libraries that allocate outside torch.
 RESERVE = 512 * MIB
 
+WhyNot = Callable[[torch.device], str | None]
+
 
 def visible() -> list[torch.device]:
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
 
-def select(
-    devices: str, main: torch.device, why_not: Callable[[torch.device], str | None] = lambda _: None
-) -> tuple[list[torch.device], list[str]]:
-    """The model's card and the others, fastest first, and why any were left out of `auto`."""
+def _candidates(devices: str, main: torch.device) -> tuple[list[torch.device], int]:
+    """The other cards to consider, and how many cards are wanted in all."""
     listed = devices != "auto" and not devices.isdigit()
     others = [torch.device(name) for name in devices.split(",")] if listed else visible()
     if main in others:
         others.remove(main)
-    cards, faults = [main], []
+    return others, 1 + len(others) if listed else MOST_AUTOMATIC if devices == "auto" else int(devices)
+
+
+def usable(devices: str, main: torch.device, why_not: WhyNot) -> tuple[list[torch.device], list[str]]:
+    """The model's card and the fastest others, and what is wrong with any that cannot be used."""
+    (others, count), cards, faults = _candidates(devices, main), [main], []
     for device in others:
-        fault = _fault(device, cards, why_not)
-        if fault:
+        if fault := _fault(device, cards, why_not):
             faults.append(f"{device} {fault}")
         else:
             cards.append(device)
-    count = MOST_AUTOMATIC if devices == "auto" else 1 + len(others) if listed else int(devices)
+    return [main, *sorted(cards[1:], key=lambda device: -measure(device)[0])][:count], faults
+
+
+def select(devices: str, main: torch.device, why_not: WhyNot = lambda _: None) -> tuple[list[torch.device], list[str]]:
+    """Likewise, but an explicit choice that cannot be met is an error."""
+    if devices == "distributed":
+        raise UnsupportedError(
+            "devices=distributed is for diffusers' transformer under torchrun. Use auto or a number."
+        )
+    (cards, faults), count = usable(devices, main, why_not), _candidates(devices, main)[1]
     if devices != "auto" and len(cards) < count:
         found = [f"{main} has the model", *(f"{device} is usable" for device in cards[1:]), *faults]
         raise UnsupportedError(
@@ -48,13 +61,16 @@ def select(
             f"This process sees {len(visible())} GPU(s). CUDA_VISIBLE_DEVICES and ComfyUI's --cuda-device can hide "
             "others, and on Windows ComfyUI may need --cuda-device all."
         )
-    cards[1:] = sorted(cards[1:], key=lambda device: -measure(device)[0])
-    return cards[:count], faults
+    return cards, faults
 
 
-def _fault(
-    device: torch.device, cards: Sequence[torch.device], why_not: Callable[[torch.device], str | None]
-) -> str | None:
+def require(devices: str, main: torch.device) -> None:
+    """Fail now, before anything is encoded or sampled."""
+    if devices not in ("disabled", "auto"):
+        select(devices, main)
+
+
+def _fault(device: torch.device, cards: Sequence[torch.device], why_not: WhyNot) -> str | None:
     if device.type == "cuda" and device not in visible():
         return "does not exist"
     if cards[0].type not in ("cuda", device.type):

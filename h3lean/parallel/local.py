@@ -119,7 +119,7 @@ class LocalTransport:
         self._received[peer, share].append((as_bytes(tensor), self.cards[share].work.mark()))
 
     def start(self) -> Wait:
-        running = collections.defaultdict(list)
+        running: list[tuple[Card, Card, Any, Tensor, Tensor]] = []
         # Each card sends to its next neighbour first, so that no two compete for one receiver.
         for pair in sorted(self._sent, key=lambda pair: (pair[1] - pair[0]) % len(self.cards)):
             source, target = (self.cards[share] for share in pair)
@@ -127,13 +127,14 @@ class LocalTransport:
             for (sent, written), (received, free) in zip(self._sent.pop(pair), self._received.pop(pair), strict=True):
                 source.outgoing.wait(written)
                 source.outgoing.wait(free)
-                done = copy(target, sent, received)
-                running[pair[0]].append((done, sent))
-                running[pair[1]].append((done, received))
+                running.append((source, target, copy(target, sent, received), sent, received))
 
-        def wait(share: int) -> None:
-            for done, _ in running.pop(share, ()):
-                self.cards[share].work.wait(done)
+        def wait() -> None:
+            # The last copy between two cards ends after all before it.
+            for (source, target), done in {(source, target): done for source, target, done, *_ in running}.items():
+                source.work.wait(done)
+                target.work.wait(done)
+            running.clear()
 
         return wait
 

@@ -12,7 +12,7 @@ import torch
 from ..errors import UnsupportedError
 from ..plan import MIB
 from .local import LocalTransport
-from .transport import Transport
+from .transport import Transport, deliver
 
 logger = logging.getLogger("h3lean")
 
@@ -49,9 +49,7 @@ def _copy(transport: Transport, pairs: Sequence[tuple[int, int]], tensors: dict[
             transport.send(source, target, tensors[source][0])
         if target in tensors:
             transport.receive(target, source, tensors[target][1])
-    wait = transport.start()
-    for share in tensors:
-        wait(share)
+    deliver(transport)
     transport.drain()
 
 

@@ -45,7 +45,7 @@ class RankTransport:
         posted, self._posted = self._posted, []
         running = distributed.batch_isend_irecv(posted) if posted else []
 
-        def wait(_share: int) -> None:
+        def wait() -> None:
             while running:
                 running.pop().wait()
             posted.clear()

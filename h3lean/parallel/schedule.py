@@ -9,12 +9,11 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..attention.interface import Attention
@@ -25,7 +24,7 @@ from ..block.weights import AttentionLayers, Layer, MlpLayers, select_heads
 from ..errors import UnsupportedError
 from ..kernels.operands import Rotary
 from .split import Split
-from .transport import Transport, Wait, map_tensors
+from .transport import Transport, Wait, deliver, gather, holding, lend, nonempty_spans
 from .worker import Round, Worker
 
 
@@ -36,7 +35,7 @@ class ShardedSchedule(Schedule):
         super().__init__(split, kernels, check_interrupt)
         self.transport, self._shares = transport, split.shares
         self._schedules = [Schedule(share.plan, kernels, check_interrupt) for share in split.shares]
-        self._tokens = _spans(share.tokens for share in split.shares)
+        self._tokens = nonempty_spans(share.tokens for share in split.shares)
         self._stream: Tensor | None = None  # the residual, while it is out of date
         self._rows: dict[int, tuple[Tensor, Tensor]] = {}  # the shares' parts of it, and their rotations
 
@@ -66,7 +65,10 @@ class ShardedSchedule(Schedule):
             def lend_the_rest() -> None:
                 out, mlp = layers[0].out, layers[1]
                 if self._rows.keys() - {self.transport.home}:
-                    out, expand, contract = (_hold(layer, borrowed) for layer in (out, mlp.expand, mlp.contract))
+                    out, expand, contract = (
+                        holding(layer, borrowed.enter_context(layer.borrow()))
+                        for layer in (out, mlp.expand, mlp.contract)
+                    )
                     mlp = replace(mlp, expand=expand, contract=contract)
                 rest.update(self._lend(tokens, lambda span: (out, mlp, second[span])))
 
@@ -95,15 +97,8 @@ class ShardedSchedule(Schedule):
         self.add_output_(ops, stream, attended.pop(0), layers.out, modulation.gate)
 
     def collect_(self) -> None:
-        transport, stream = self.transport, self._stream
-        if stream is None:
-            return
-        for (share, span), home in itertools.product(self._tokens.items(), transport.homes):
-            if share != home and share in self._rows:
-                transport.send(share, home, self._rows[share][0])
-            if share != home == transport.home:
-                transport.receive(home, share, stream[span])
-        self._wait(transport.start())
+        if self._stream is not None:
+            gather(self.transport, self._stream, self._tokens, {share: rows for share, (rows, _) in self._rows.items()})
         self._stream, self._rows = None, {}
 
     def _spread(self, stream: Tensor, matrices: Tensor) -> None:
@@ -146,14 +141,14 @@ class ShardedSchedule(Schedule):
         with ExitStack() as borrowed:
             qkv = [borrowed.enter_context(layer.borrow()) for layer in layers.qkv] if operands else []
             weights = [lend_weights(0)]
-            self._wait(transport.start())
+            deliver(transport)
             for share, own in operands.items():
                 with transport.turn(share):
                     workers[share].hold_tokens(tokens[share], inner, self._schedules[share].head_projector(ops, *own))
             arriving, returning = project(0), []
             for index, round_ in enumerate(rounds):
                 self.check_interrupt()
-                self._wait(arriving)
+                arriving()
                 if index + 1 < len(rounds):
                     arriving = project(index + 1)
                 if index == max(0, len(rounds) - 2):
@@ -162,48 +157,21 @@ class ShardedSchedule(Schedule):
                     self._mark_pace(transport.devices[transport.home])
                 returning.append(each(functools.partial(Worker.attend, round_=round_, attention=attention)))
                 if index:
-                    self._wait(returning.pop(0))
+                    returning.pop(0)()
                     each(functools.partial(Worker.store, round_=rounds[index - 1]))
-            self._wait(returning.pop(), rest)
+            rest()
+            returning.pop()()
             each(functools.partial(Worker.store, round_=rounds[-1]))
         return {share: workers[share].attended for share in operands}
 
     def _rounds(self, tokens: dict[int, slice], head_dim: int) -> list[Round]:
         by_round = itertools.chain(*zip(*(share.groups for share in self._shares), strict=True))
         rounds = [Round(tokens, {}, head_dim) for _ in self._shares[0].groups]
-        for place, columns in _spans(heads * head_dim for heads in by_round).items():
+        for place, columns in nonempty_spans(heads * head_dim for heads in by_round).items():
             rounds[place // len(self._shares)].columns[place % len(self._shares)] = columns
         return rounds
 
     def _lend(self, tokens: dict[int, slice], value_for: Callable[[slice], Any]) -> dict[int, Any]:
-        """For each of this process's shares of `tokens`, its value on its own card. The copies are only posted."""
-        transport, home = self.transport, self.transport.home
-
-        def copy(share: int, tensor: Tensor) -> Tensor:
-            with transport.turn(share):
-                lent = torch.empty(tensor.shape, dtype=tensor.dtype, device=transport.devices[share])
-            transport.send(home, share, tensor.detach().contiguous())
-            transport.receive(share, home, lent)
-            return lent
-
-        return {
-            share: value_for(span) if share == home else map_tensors(functools.partial(copy, share), value_for(span))
-            for share, span in tokens.items()
-            if share in transport.devices
-        }
-
-    def _wait(self, *waits: Wait) -> None:
-        for wait, share in itertools.product(waits, self.transport.devices):
-            wait(share)
-
-
-def _spans(sizes: Iterable[int]) -> dict[int, slice]:
-    """Laid end to end, without the empty ones."""
-    edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return {place: slice(start, stop) for place, (start, stop) in enumerate(edges) if stop > start}
-
-
-def _hold(layer: Layer, borrowed: ExitStack) -> Layer:
-    """The layer with its weight borrowed once, LoRAs applied, in a form that can be copied to other cards."""
-    borrow: Any = functools.partial(nullcontext, borrowed.enter_context(layer.borrow()))
-    return replace(layer, borrow=borrow)
+        """To each share of `tokens` that is in this process."""
+        here = self.transport.devices
+        return {share: lend(self.transport, share, value_for(span)) for share, span in tokens.items() if share in here}

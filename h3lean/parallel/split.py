@@ -77,7 +77,7 @@ def _teams(cards: Sequence[Capacity], count: int) -> Iterator[list[Capacity]]:
     return ([cards[0], *team] for team in itertools.combinations(others, count - 1))
 
 
-def _deal(units: int, allowed: Sequence[range], cost: Callable[[int, int], float]) -> list[int] | None:
+def deal(units: int, allowed: Sequence[range], cost: Callable[[int, int], float]) -> list[int] | None:
     """Counts that add up to `units`, each in its range, with the least greatest `cost(place, count)`."""
     if not all(allowed) or not sum(each[0] for each in allowed) <= units <= sum(each[-1] for each in allowed):
         return None
@@ -148,7 +148,7 @@ class Planner(Costs):
             pairs = bisect.bisect_right(range(PAIR, largest + 1, PAIR), limit, key=peak)
             return range(place > 0, min(rounds * pairs, work.widths.heads // PAIR) + 1)
 
-        counts = _deal(work.widths.heads // PAIR, list(map(allowed, range(len(team)))), cost)
+        counts = deal(work.widths.heads // PAIR, list(map(allowed, range(len(team)))), cost)
         return [_groups(pairs, rounds) for pairs in counts] if counts and max(counts) >= rounds else None
 
     def _deal_tokens(self, team: list[Capacity], holders: int, groups: list[tuple[int, ...]]) -> list[Share] | None:
@@ -165,7 +165,7 @@ class Planner(Costs):
 
             return range(tiles > 0, bisect.bisect_right(range(tiles + 1), self._limit(team[place]), key=peak))
 
-        counts = _deal(tiles, list(map(allowed, range(holders))), lambda place, count: count / team[place].speed)
+        counts = deal(tiles, list(map(allowed, range(holders))), lambda place, count: count / team[place].speed)
         if counts is None:
             return None
         held = [*itertools.starmap(tokens, enumerate(counts)), *[0] * (len(team) - holders)]

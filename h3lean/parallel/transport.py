@@ -1,18 +1,21 @@
-"""What the sharded schedule needs from whatever carries tensors between shares."""
+"""What carries tensors between shares, and the ways of using it."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-Wait = Callable[[int], None]
+from ..block.weights import Layer, Projection
+
+Wait = Callable[[], None]
 
 
 class Transport(Protocol):
@@ -30,13 +33,52 @@ class Transport(Protocol):
     def receive(self, share: int, peer: int, tensor: Tensor) -> None: ...
 
     def start(self) -> Wait:
-        """Start all that was posted. Each share must wait for it before it touches or frees those tensors."""
+        """Start all that was posted. Call the result before any share touches or frees those tensors."""
 
     def require_same(self, stream: Tensor) -> None:
         """Raise if the processes are not all computing the same forward."""
 
     def drain(self) -> None:
         """Return once nothing is running."""
+
+
+def deliver(transport: Transport) -> None:
+    wait = transport.start()
+    wait()
+
+
+def lend(transport: Transport, share: int, value: Any) -> Any:
+    """`value`, which is on the model's card, on that of `share`. The copies are only posted."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        with transport.turn(share):
+            lent = torch.empty(tensor.shape, dtype=tensor.dtype, device=transport.devices[share])
+        transport.send(transport.home, share, tensor.detach().contiguous())
+        transport.receive(share, transport.home, lent)
+        return lent
+
+    return value if share == transport.home else map_tensors(copy, value)
+
+
+def gather(transport: Transport, whole: Tensor, spans: Mapping[int, slice], parts: Mapping[int, Tensor]) -> None:
+    """Bring every process's `whole` up to date with the shares' rows of it. `parts` are those in this process."""
+    for (share, span), home in itertools.product(spans.items(), transport.homes):
+        if share != home and share in parts:
+            transport.send(share, home, parts[share])
+        if share != home == transport.home:
+            transport.receive(home, share, whole[span])
+    deliver(transport)
+
+
+def nonempty_spans(sizes: Iterable[int]) -> dict[int, slice]:
+    edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return {place: slice(start, stop) for place, (start, stop) in enumerate(edges) if stop > start}
+
+
+def holding(layer: Layer, weight: Projection) -> Layer:
+    """The layer with a weight that is borrowed already, LoRAs applied, in a form that can be lent."""
+    borrow: Any = functools.partial(nullcontext, weight)
+    return dataclasses.replace(layer, borrow=borrow)
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -76,6 +76,16 @@ class BlockRunner:
             self._ops(mlp.contract).add_contraction_(x, hidden, contract, mlp.gate_first, second.gate)
         return tiles
 
+    def copy(self, like: Tensor, lend: Callable[[Any], Any]) -> BlockRunner:
+        """For another card, to which `lend` copies a layer or some tensors."""
+        self._load_tables(like)
+        attention, mlp = self.block.attention, self.block.mlp
+        attention = replace(attention, qkv=tuple(map(lend, attention.qkv)), out=lend(attention.out))
+        mlp = replace(mlp, expand=lend(mlp.expand), contract=lend(mlp.contract))
+        other = BlockRunner(replace(self.block, attention=attention, mlp=mlp), self.platform, self.fused)
+        other._tables, other._head_gains = lend((self._tables, self._head_gains))
+        return other
+
     def _attend(self, x: Tensor, tiles: int, modulation: Modulation, matrices: Tensor) -> Tensor:
         layers, interleaved = self.block.attention, len(self.block.attention.qkv) == 1
         ops, inner = self._ops(*layers.qkv), layers.heads * layers.head_dim
@@ -96,12 +106,15 @@ class BlockRunner:
 
         return FusedOps(self.platform.dtype, int8=all(layer.route is Route.FUSED for layer in layers))
 
-    def _modulations(self, x: Tensor) -> list[Modulation]:
+    def _load_tables(self, x: Tensor) -> None:
         if not self._tables:
             self._head_gains = self._head_gains.to(x.device, non_blocking=True)
             gains = [norm_weight(norm, x.device, x.dtype)[None] for norm in self.block.norms]
             scales = [scale.to(x, non_blocking=True)[None] for scale in self.block.scales]
             self._tables = [(gain, torch.zeros_like(gain), scale) for gain, scale in zip(gains, scales, strict=True)]
+
+    def _modulations(self, x: Tensor) -> list[Modulation]:
+        self._load_tables(x)
         rows = TokenRows(((0, len(x), 0),), x.new_zeros(len(x), dtype=torch.int32))
         return [
             Modulation(Norm(gain, shift, norm.eps, rows), Gate(scale, rows))

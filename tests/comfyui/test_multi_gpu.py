@@ -4,10 +4,11 @@ import pytest
 import torch
 from sampling import blocks, engine, lean, sample
 from shares import CLIP, devices, tensors, with_speeds
-from support import DEVICE, error, identical
+from support import DEVICE, error, identical, randn
 
 import h3lean
-from h3lean import synthetic
+from benchmarks.probe_nodes.vaes import load_vae
+from h3lean import synthetic, synthetic_vae
 from h3lean.hosts.comfyui import standalone
 from h3lean.parallel.schedule import ShardedSchedule
 
@@ -127,10 +128,22 @@ def test_cancel_stops_all_shares_within_a_round(model):
 def test_a_choice_that_cannot_be_met_fails_at_the_node(model):
     with pytest.raises(h3lean.UnsupportedError, match=f"{DEVICE} has the model; cuda:63 does not exist"):
         multi_gpu(model, "gpu:63")
-    with pytest.raises(h3lean.UnsupportedError, match="for diffusers under torchrun"):
+    with pytest.raises(h3lean.UnsupportedError, match="transformer under torchrun"):
         multi_gpu(model, "distributed")
 
 
 @pytest.mark.parametrize("cards", ["auto", "disabled"])
 def test_one_card_alone_gives_the_same_result(model, cards):
     assert identical(sample(multi_gpu(model, cards, "auto")), sample(lean(model)))
+
+
+def test_the_vae_node_spreads_its_tiles(caplog):
+    from h3lean.hosts.comfyui.nodes.decoding import H3LeanVAE
+
+    vae = load_vae(synthetic.as_stored(synthetic_vae.video_vae(synthetic_vae.MINIATURE)), dtype=torch.float32)
+    alone, shared = (H3LeanVAE.execute(vae, device="default", devices=each)[0] for each in ("1", f"{DEVICE},{DEVICE}"))
+    with caplog.at_level("INFO"):
+        assert error(shared.decode(randn(1, 24, 7, 2, 30)), alone.decode(randn(1, 24, 7, 2, 30))) < 1e-5
+    assert f"on {DEVICE} and {DEVICE}" in caplog.text
+    with pytest.raises(h3lean.UnsupportedError, match="cuda:63 does not exist"):
+        H3LeanVAE.execute(vae, device="default", devices="cuda:63")

@@ -1,13 +1,12 @@
 """What only real streams and devices can show: races, tensors on the wrong card, and memory."""
 
-import random
-
 import pytest
 import torch
-from shares import devices, float_model, int8_model, lean, run, with_speeds
+from shares import devices, float_model, int8_model, lean, run, with_delays, with_speeds
 from support import DEVICE, error, identical
 
 from h3lean import Sparse, synthetic
+from h3lean.cli import bench
 from h3lean.cli.measure import StepMeter
 from h3lean.geometry import Clip
 from h3lean.hosts.diffusers.standalone import inputs, load
@@ -22,19 +21,6 @@ KERNELS = [{}, {"attention": "int8"}, {"sparse": Sparse(steps="all", min_tokens=
 @pytest.fixture(scope="module")
 def full_width():
     return load(synthetic.checkpoint(synthetic.Recipe(blocks=2), DEVICE), torch.bfloat16)
-
-
-def with_delays(monkeypatch, seed):
-    """Any stream may stall for up to a few milliseconds before any piece of its work."""
-    active, chance = local.Lane.active, random.Random(seed)
-
-    def late(lane):
-        if chance.random() < 0.3:
-            with active(lane):
-                torch.cuda._sleep(chance.randrange(6_000_000))
-        return active(lane)
-
-    monkeypatch.setattr(local.Lane, "active", late)
 
 
 @pytest.mark.parametrize("direct", [True, False])
@@ -118,3 +104,8 @@ def test_two_physical_cards_change_no_bit(full_width, monkeypatch, settings, spl
     assert identical(
         run(lean(full_width, devices=2, split=split, **settings), clip), run(lean(full_width, **settings), clip)
     )
+
+
+def test_bench_measures_and_verifies_several_cards(capsys):
+    bench.run(None, [Clip(640, 384, 56)], ["lean"], 2, 1, "int8", False, None, f"{DEVICE},{DEVICE}")
+    assert "lean-multi: bit-identical to one card" in capsys.readouterr().out

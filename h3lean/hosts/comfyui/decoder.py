@@ -19,15 +19,18 @@ from .attention import users_attention
 from .layers import lend
 
 
-def lean_decoder(model: Any, device: torch.device, dtype: torch.dtype, kernels: str) -> LeanDecoder | None:
+def lean_decoder(
+    model: Any, device: torch.device, dtype: torch.dtype, kernels: str, shared: bool
+) -> LeanDecoder | None:
     """None for a variant that does not decode tile by tile, or that we do not know."""
     decoder = getattr(model, "decoder", None)
     if not isinstance(decoder, h3.ViT3DDecoder) or is_patched(decoder) or not hasattr(model, "_adaptive_decode"):
         return None
     blocks = {each: _block(each, device, dtype) for each in decoder.transformer_blocks if _is_plain(each)}
     platform = Platform(device, dtype, kernels, usual_heads=len(decoder.pos_embed.inv_freq) == 8)
-    # Later releases fold the norms and residuals into comfy-kitchen's products themselves.
-    return LeanDecoder(decoder, blocks, platform, only_fused=hasattr(h3.TransformerBlock, "post_attention"))
+    # Later releases fold the norms and residuals into comfy-kitchen's products themselves, but only on one card.
+    only_fused = hasattr(h3.TransformerBlock, "post_attention") and not shared
+    return LeanDecoder(decoder, blocks, platform, only_fused)
 
 
 def block_arguments(_block: Any, tiles: Tensor, rotations: Tensor) -> tuple[Tensor, Tensor]:

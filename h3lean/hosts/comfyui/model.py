@@ -21,7 +21,7 @@ from ...block.kernels import Kernels
 from ...block.schedule import Schedule
 from ...errors import UnsupportedError
 from ...geometry import Clip, Widths, ceil_div
-from ...parallel.cards import select
+from ...parallel import cards
 from ...parallel.engine import make_engine
 from ...settings import Settings
 from ..modules import has_hooks, has_own_forward, replaced
@@ -44,10 +44,7 @@ def make_lean(patcher: Any, **changes: Any) -> Any:
         )
     earlier = patcher.get_attachment(KEY)
     settings = dataclasses.replace(earlier.engine.settings if earlier else Settings(), **changes)
-    if settings.devices == "distributed":
-        raise UnsupportedError("devices=distributed is for diffusers under torchrun. In ComfyUI, use auto or a number.")
-    if settings.devices not in ("disabled", "auto") and "devices" in changes:
-        select(settings.devices, patcher.load_device)  # fails now, before anything is encoded or loaded
+    cards.require(settings.devices, patcher.load_device)
     lean, clone = LeanModel(settings), patcher.clone()
     if settings.precision == "fp16" and _stream_dtype(clone) != torch.float32:
         # The host then keeps the residual, the text path and the final layer in float32.

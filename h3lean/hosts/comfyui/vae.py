@@ -16,7 +16,9 @@ from torch import Tensor
 from ...errors import UnsupportedError
 from ...geometry import VIDEO_CHANNELS
 from ...kernels.support import Platform
+from ...parallel import cards
 from ...plan import MIB
+from ...settings import Settings
 from ...vae.frames import Deliver, Sink, TensorSink, delivery
 from ...vae.latents import require_latent
 from ...vae.recovery import Needs, Recovery
@@ -45,7 +47,7 @@ def kind_of(vae: Any) -> str:
     )
 
 
-def make_lean_vae(vae: Any, device: str = "default", kernels: str | None = None) -> Any:
+def make_lean_vae(vae: Any, device: str = "default", kernels: str | None = None, devices: str | None = None) -> Any:
     """A copy that shares the weights, unless it is pinned to another card."""
     kind_of(vae)
     lean = copy.copy(vae)
@@ -59,6 +61,9 @@ def make_lean_vae(vae: Any, device: str = "default", kernels: str | None = None)
         lean.patcher = vae.patcher.deepclone_multigpu(new_load_device=card)
         lean.patcher.offload_device = management.vae_offload_device()
         lean.first_stage_model, lean.device = lean.patcher.model, card
+    if devices is not None:
+        lean.devices = Settings(devices=devices).devices
+        cards.require(lean.devices, lean.device)
     return lean
 
 
@@ -70,7 +75,7 @@ def _lean_class(host_class: type) -> type:
 class LeanVae:
     """Mixed in before the host's class, whose own retry repeats the failed call unchanged."""
 
-    kernels = "auto"
+    kernels, devices = "auto", "disabled"
 
     def decode(self: Any, samples_in: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         kind, model = kind_of(self), self.first_stage_model
@@ -117,10 +122,12 @@ def decoding(vae: Any, shape: Sequence[int]) -> Iterator[Callable[..., Any]]:
     model, host_decode = vae.first_stage_model, vae.first_stage_model.decode
     with management.cuda_device_context(vae.device), ExitStack() as stack:
         trial = Recovery(VaeHost(vae, "decode"), Needs(TRIAL_BYTES), "Loading the VAE's kernels")
-        lean = trial.guard(lean_decoder, making_room=True)(model, vae.device, vae.vae_dtype, vae.kernels)
+        shared = vae.devices != "disabled" and (vae.devices != "auto" or len(cards.visible()) > 1)
+        lean = trial.guard(lean_decoder, making_room=True)(model, vae.device, vae.vae_dtype, vae.kernels, shared)
         needs = lean.needs(shape) if lean else Needs(int(vae.memory_used_decode(shape, vae.vae_dtype)))
         recovery = stack.enter_context(_guarded(vae, "decode", needs, windows_guarded=bool(lean)))
         if lean:
+            lean.spread(vae.devices, shape)
             stack.enter_context(lean.installed(model, "_adaptive_decode", recovery, block_arguments))
 
         def decode(latent: Tensor, sink: Sink | None = None, **options: Any) -> Any:

@@ -15,6 +15,7 @@ from ...block.weights import AttentionLayers, MlpLayers
 from ...errors import UnsupportedError
 from ...kernels.operands import rotation_matrices
 from ...kernels.support import Platform
+from ...parallel import cards
 from ...settings import Settings
 from ...vae.block import DecoderBlock
 from ...vae.recovery import Needs, Recovery
@@ -27,8 +28,8 @@ from .memory import TorchHost
 class LeanVae:
     """The state behind an optimized VAE, which holds it as `vae.h3lean`."""
 
-    def __init__(self, kernels: str = "auto") -> None:
-        self.kernels, self.report = kernels, ""
+    def __init__(self, kernels: str = "auto", devices: str = "disabled") -> None:
+        self.kernels, self.devices, self.report = kernels, devices, ""
 
     @contextmanager
     def decoding(self, vae: Any, latent: Tensor) -> Iterator[Recovery]:
@@ -47,6 +48,7 @@ class LeanVae:
                 each: _block(each) for each in decoder.transformer_blocks if _is_plain(each, latent.device, dtype)
             }
             lean = LeanDecoder(decoder, blocks, Platform(latent.device, dtype, self.kernels, _has_usual_rope(vae)))
+            lean.spread(self.devices, latent.shape)
             recovery = Recovery(host, lean.needs(latent.shape), "The video decode")
             self.report, installed = lean.report, lean.installed(vae, "_decode_clip", recovery, _adapt)
         with torch.no_grad(), torch.cuda.device_of(latent), installed:
@@ -58,9 +60,11 @@ def is_video_vae(module: Any) -> bool:
 
 
 def make_lean_vae(vae: Any, settings: Settings) -> None:
-    if settings != Settings(kernels=settings.kernels):
-        raise UnsupportedError("For a VAE, h3lean.optimize takes only `kernels`.")
-    vae.h3lean, vae._decode = LeanVae(settings.kernels), functools.partial(_decode, vae)
+    if settings != Settings(kernels=settings.kernels, devices=settings.devices):
+        raise UnsupportedError("For a VAE, h3lean.optimize takes only `kernels` and `devices`.")
+    # The VAE may not be on its card yet.
+    cards.require(settings.devices, vae.device if vae.device.type == "cuda" else [*cards.visible(), vae.device][0])
+    vae.h3lean, vae._decode = LeanVae(settings.kernels, settings.devices), functools.partial(_decode, vae)
 
 
 def _decode(vae: Any, latent: Tensor) -> Tensor:

@@ -42,6 +42,14 @@ class H3LeanVAE(io.ComfyNode):
                     advanced=True,
                     optional=True,
                 ),
+                io.String.Input(
+                    "devices",
+                    default="disabled",
+                    tooltip="Spreads the video decode's tiles over several cards. It takes the same values as in "
+                    "H3 Lean Multi-GPU: auto, a number, or a list such as cuda:0,cuda:2.",
+                    advanced=True,
+                    optional=True,
+                ),
             ],
             outputs=[io.Vae.Output(tooltip="A copy of the VAE that shares its weights.")],
         )
