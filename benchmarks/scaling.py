@@ -42,7 +42,7 @@ MODELLED = [
     *(("lean", count, split, list(LINKS)) for split in ("auto", "heads") for count in (2, 3, 4)),
     *((mode, count, "auto", ["PCIe 5"]) for mode in ("kitchen-int8", "sol") for count in (2, 4)),
 ]
-MEASURED = [("lean", "heads"), ("lean", "blocks"), ("kitchen-int8", "heads"), ("kitchen-int8", "blocks")]
+MEASURED = ["lean", "lowest", "kitchen-int8", "sol"]
 
 
 class Case:
@@ -87,7 +87,7 @@ class Case:
     def peaks(self) -> list[float]:
         """GiB that each share allocates at most. Each has a stream of its own."""
         torch.cuda.memory._record_memory_history(context=None, stacks="python")
-        self.step(blocks=2)
+        self.step(blocks=1)
         events = torch.cuda.memory._snapshot()["device_traces"][0]
         torch.cuda.memory._record_memory_history(None)
         held, peaks = collections.Counter(), collections.Counter()
@@ -128,7 +128,8 @@ def modelled(model: Any) -> Iterator[dict[str, Any]]:
             case = Case(model, shared(mode, count, split), LINKS[name])
             shares = tuple((share.tokens, share.groups) for share in case.plan.shares)
             timelines[shares] = timeline = timelines.get(shares) or case.timeline()
-            seconds = step_seconds(timeline, case.link, queueing := case.queueing_ms())
+            queueing = case.queueing_ms()
+            seconds = step_seconds(timeline, case.link, queueing)
             yield {
                 "mode": mode,
                 "cards": count,
@@ -144,19 +145,22 @@ def modelled(model: Any) -> Iterator[dict[str, Any]]:
 
 
 def measured(model: Any) -> Iterator[dict[str, Any]]:
-    """Four shares at once on the one card, each time straight after the unshared step."""
-    for mode, split in MEASURED:
-        alone, together = Case(model, MODES[mode].settings), Case(model, shared(mode, 4, split))
-        (expected, before), (actual, seconds) = alone.step(), together.step()
-        yield {
-            "mode": mode,
-            "split": split,
-            "identical": all(map(torch.equal, actual, expected)),
-            "seconds": [round(before, 3), round(seconds, 3)],
-            "peak GiB alone": alone.peaks()[0],
-            "peak GiB": together.peaks(),
-            "planned GiB": [round(share.plan.peak_bytes / GIB, 3) for share in together.plan.shares],
-        }
+    """Four shares at once on the one card, after the unshared step."""
+    for mode in MEASURED:
+        alone = Case(model, MODES[mode].settings)
+        (expected, before), (peak,) = alone.step(), alone.peaks()
+        for split in ("heads", "blocks"):
+            together = Case(model, shared(mode, 4, split))
+            actual, seconds = together.step()
+            yield {
+                "mode": mode,
+                "split": split,
+                "identical": all(map(torch.equal, actual, expected)),
+                "seconds": [round(before, 3), round(seconds, 3)],
+                "peak GiB alone": peak,
+                "peak GiB": together.peaks(),
+                "planned GiB": [round(share.plan.peak_bytes / GIB, 3) for share in together.plan.shares],
+            }
 
 
 def main(output: Path) -> None:

@@ -15,9 +15,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from h3lean.parallel.local import STAGING_BYTES, Lane, LocalTransport
+from h3lean.parallel.local import STAGING_BYTES, Copies, Lane, LocalTransport
 
 Timeline = list[tuple[Any, ...]]
 MAIN = (0, "work")
@@ -26,10 +25,10 @@ MAIN = (0, "work")
 @dataclass(frozen=True)
 class Link:
     gigabytes: float  # a second, each way
-    staged: bool = False
+    staged: bool = False  # the last piece enters the target only once it has left the source
 
     def milliseconds(self, size: int) -> float:
-        return 0.01 + (size + self.staged * min(size, STAGING_BYTES)) / self.gigabytes / 1e6
+        return 0.01 + size / self.gigabytes / 1e6
 
 
 LINKS = {"Through the host": Link(12, staged=True), "PCIe 4": Link(25), "PCIe 5": Link(50), "NVLink": Link(370)}
@@ -47,8 +46,10 @@ def replay(timeline: Timeline, link: Link) -> dict[Any, float]:
         elif kind == "wait":
             clocks[lane] = max(clocks[lane], marks[rest[0]])
         else:
-            ends = (lane, "outgoing"), (rest[0], "incoming")
-            clocks.update(dict.fromkeys(ends, max(clocks[end] for end in ends) + link.milliseconds(rest[1])))
+            outgoing, incoming, size = (lane, "outgoing"), (rest[0], "incoming"), rest[1]
+            lag = link.milliseconds(min(size, STAGING_BYTES)) if link.staged else 0
+            clocks[outgoing] = max(clocks[outgoing], clocks[incoming] - lag) + link.milliseconds(size)
+            clocks[incoming] = clocks[outgoing] + lag
     return marks
 
 
@@ -88,11 +89,12 @@ class Recorder:
         torch.cuda.synchronize()
         return [("work", e[1], e[2].elapsed_time(e[3])) if e[0] == "work" else e for e in self._entries]
 
-    def _copy(self, source: Any, target: Any, sent: Tensor, received: Tensor) -> Any:
+    def _copy(self, source: Any, target: Any, copies: Copies) -> Any:
         with self.on(None):
-            received.copy_(sent)
-        self._entries.append(("copy", source.work.name[0], target.work.name[0], len(sent)))
-        return source.outgoing.mark()
+            for sent, received in copies:
+                received.copy_(sent)
+                self._entries.append(("copy", source.work.name[0], target.work.name[0], len(sent)))
+        return target.incoming.mark()
 
     def _end_work(self) -> None:
         self._entries.append(("work", self._lanes[-1], self._last, now := self._now()))

@@ -10,7 +10,10 @@ from ..plan import Plan, Room, Workload
 from ..settings import Settings
 
 # The host's nanoseconds to queue one card's projection for another, with its copies.
-QUEUEING = 400_000
+QUEUEING = 700_000
+
+# Copies wait for each other, so a link is busy for at most this share of the time.
+LINK_USE = 0.8
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,8 @@ class Costs:
         self._result_bytes = widths.head_dim * (1 if compact else work.itemsize)
         rows = 4 * widths.inner + 3 * widths.ffn
         self._weight_bytes = rows * widths.hidden * (1 if work.can_compact else work.itemsize)
-        self._projecting = single.LINEAR_NANOSECONDS * 3 * widths.inner / rows  # for a token
+        self._qkv_share = 3 * widths.inner / rows
+        self._projecting = single.LINEAR_NANOSECONDS * self._qkv_share  # for a token
         self._finishing = single.LINEAR_NANOSECONDS - self._projecting
 
     def with_peak(self, card: Capacity, group: int, tokens: int, plan: Plan) -> Plan:
@@ -67,25 +71,32 @@ class Costs:
         """The attention stage on one card: its work, or the arrival of its heads if that takes longer."""
         work = self.work
         busy = heads * work.tokens**2 * single.ATTENTION_NANOSECONDS * work.density + tokens * self._projecting
-        return max(busy / speed, (work.tokens - tokens) * heads * self._qkv_bytes / link)
+        return max(busy / speed, (work.tokens - tokens) * heads * self._qkv_bytes / link / LINK_USE)
 
     def nanoseconds(self, shares: Sequence[Share]) -> float:
-        """A block: the first round's copies, the slowest card or link during attention, and the slowest MLP."""
-        work, heads = self.work, self.work.widths.heads
+        """A block. Each round takes as long as its slowest card, or as the next round's slowest link."""
         borrowers = [share for share in shares if share.tokens and not share.card.has_model]
-        filling = attending = finishing = 0.0
-        for share in shares:
-            card = share.card
-            projected, attended = share.tokens * (heads - share.heads), (work.tokens - share.tokens) * share.heads
-            sent = projected * self._qkv_bytes + attended * self._result_bytes
-            received = attended * self._qkv_bytes + projected * self._result_bytes
-            weights = self._weight_bytes * (len(borrowers) if share is shares[0] else share in borrowers)
-            copying = (max(sent, received) + weights) / card.link
-            attention = single.attention_nanoseconds(replace(work, processors=card.processors), share.groups)
-            filling = max(filling, copying * sum(each.groups[0] for each in shares) / heads)
-            attending = max(
-                attending, (attention * work.density + share.tokens * self._projecting) / card.speed, copying
-            )
-            finishing = max(finishing, share.tokens * self._finishing / card.speed)
-        projections = (1 + len(borrowers)) * sum(group > 0 for share in shares for group in share.groups)
-        return max(filling + attending + finishing, projections * QUEUEING)
+        weights = [self._weight_bytes * (share in borrowers) for share in shares]
+        weights[0] = sum(weights)
+        rounds = list(zip(*(share.groups for share in shares), strict=True))
+        by_kind = {groups: self._round(shares, groups, weights) for groups in set(rounds)}
+        working, copying, returning = zip(*(by_kind[groups] for groups in rounds), strict=True)
+        # The other weights travel during the last two rounds.
+        rest = max(size / share.card.link for share, size in zip(shares, weights, strict=True)) * (1 - self._qkv_share)
+        attending = sum(map(max, working[:-2], copying[1:])) + max(sum(working[-2:]), sum(copying[1:][-1:]) + rest)
+        finishing = max(share.tokens / share.card.speed for share in shares) * self._finishing
+        projections = (1 + len(borrowers)) * sum(group > 0 for groups in rounds for group in groups)
+        return max(copying[0] + attending + returning[-1] + finishing, projections * QUEUEING)
+
+    def _round(self, shares: Sequence[Share], groups: Sequence[int], weights: Sequence[int]) -> tuple[float, ...]:
+        """The longest that a card works, that a link copies, and that it spends on the results alone."""
+        work, part, times = self.work, sum(groups) / self.work.widths.heads, []
+        for share, group, size in zip(shares, groups, weights, strict=True):
+            attention = single.attention_nanoseconds(replace(work, processors=share.card.processors), [group])
+            working = attention * work.density + share.tokens * self._projecting * part
+            # In tokens times heads: what this share projects for others, and attends with for others.
+            fewer, more = sorted([share.tokens * (sum(groups) - group), (work.tokens - share.tokens) * group])
+            copied = more * self._qkv_bytes + fewer * self._result_bytes + size * self._qkv_share * part
+            link = share.card.link * LINK_USE
+            times.append((working / share.card.speed, copied / link, more * self._result_bytes / link))
+        return tuple(map(max, zip(*times, strict=True)))

@@ -73,6 +73,7 @@ class CardEngine(ShardedEngine):
         for fault in faults:
             self.note(fault)
         if len(found) == 1:
+            self.note("one card runs this job, as this process sees no other that it can use")
             return None
         if reason := _why_only_heads(job):
             if settings.split == "blocks":
@@ -84,6 +85,8 @@ class CardEngine(ShardedEngine):
         for card in capacities[1:]:
             if not split or all(share.card != card for share in split.shares):
                 self.note(f"{card.name} is left out: it has too little memory, or would not speed this job up")
+        if split and work.keep_heads_together:
+            self.note("the other node's attention is called on every card, once for each group of heads")
         return split
 
     def _transport(self, job: Job, split: Split) -> Transport:

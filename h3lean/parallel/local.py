@@ -19,6 +19,9 @@ from .transport import Wait, as_bytes
 
 STAGING_BYTES, STAGING_BUFFERS = 16 * MIB, 3
 
+Copies = list[tuple[Tensor, Tensor]]
+Posted = dict[tuple[int, int], list[tuple[Sequence[Tensor], Any]]]  # by source and target, each with a mark
+
 
 class Lane:
     """A queue of work: a CUDA stream, or the CPU, whose work is done by the time it is queued."""
@@ -74,25 +77,27 @@ class Card:
         )
         return collections.deque(map(Staging, buffers))
 
-    def copy_directly(self, target: Card, sent: Tensor, received: Tensor) -> Any:
-        # Between two cards torch orders the copy with the current stream of both.
+    def copy_directly(self, target: Card, copies: Copies) -> Any:
+        # Between two cards torch orders a copy with the current stream of both.
         with target.incoming.active(), self.outgoing.active():
-            received.copy_(sent, non_blocking=True)
+            for sent, received in copies:
+                received.copy_(sent, non_blocking=True)
         return self.outgoing.mark()
 
-    def copy_through_host(self, target: Card, sent: Tensor, received: Tensor) -> Any:
+    def copy_through_host(self, target: Card, copies: Copies) -> Any:
         """In pieces, so that one leaves this card while the one before it enters the other."""
-        for span in spans(len(sent), STAGING_BYTES):
-            self.staging.rotate()
-            staging = self.staging[0]
-            piece = staging.buffer[: span.stop - span.start]
-            self.outgoing.wait(staging.emptied)
-            with self.outgoing.active():
-                piece.copy_(sent[span], non_blocking=True)
-            target.incoming.wait(self.outgoing.mark())
-            with target.incoming.active():
-                received[span].copy_(piece, non_blocking=True)
-            staging.emptied = target.incoming.mark()
+        for sent, received in copies:
+            for span in spans(len(sent), STAGING_BYTES):
+                self.staging.rotate()
+                staging = self.staging[0]
+                piece = staging.buffer[: span.stop - span.start]
+                self.outgoing.wait(staging.emptied)
+                with self.outgoing.active():
+                    piece.copy_(sent[span], non_blocking=True)
+                target.incoming.wait(self.outgoing.mark())
+                with target.incoming.active():
+                    received[span].copy_(piece, non_blocking=True)
+                staging.emptied = target.incoming.mark()
         return target.incoming.mark()
 
 
@@ -105,21 +110,21 @@ class LocalTransport:
     ) -> None:
         self.devices, self._is_direct = dict(enumerate(devices)), is_direct
         self.cards = [Card(device, share) for share, device in enumerate(devices)]
-        self._sent: dict[tuple[int, int], list[tuple[Tensor, Any]]] = collections.defaultdict(list)
-        self._received: dict[tuple[int, int], list[tuple[Tensor, Any]]] = collections.defaultdict(list)
+        self._sent: Posted = collections.defaultdict(list)
+        self._received: Posted = collections.defaultdict(list)
 
     def turn(self, share: int) -> AbstractContextManager[Any]:
         return self.cards[share].work.active()
 
-    def send(self, share: int, peer: int, tensor: Tensor) -> None:
-        self._sent[share, peer].append((as_bytes(tensor), self.cards[share].work.mark()))
+    def send(self, share: int, peer: int, tensors: Sequence[Tensor]) -> None:
+        self._sent[share, peer].append((tensors, self.cards[share].work.mark()))
 
-    def receive(self, share: int, peer: int, tensor: Tensor) -> None:
-        # Work that is still queued may be using the memory that the new tensor got.
-        self._received[peer, share].append((as_bytes(tensor), self.cards[share].work.mark()))
+    def receive(self, share: int, peer: int, tensors: Sequence[Tensor]) -> None:
+        # Work that is still queued may be using the memory that new tensors got.
+        self._received[peer, share].append((tensors, self.cards[share].work.mark()))
 
     def start(self) -> Wait:
-        running: list[tuple[Card, Card, Any, Tensor, Tensor]] = []
+        running = []
         # Each card sends to its next neighbour first, so that no two compete for one receiver.
         for pair in sorted(self._sent, key=lambda pair: (pair[1] - pair[0]) % len(self.cards)):
             source, target = (self.cards[share] for share in pair)
@@ -127,14 +132,14 @@ class LocalTransport:
             for (sent, written), (received, free) in zip(self._sent.pop(pair), self._received.pop(pair), strict=True):
                 source.outgoing.wait(written)
                 source.outgoing.wait(free)
-                running.append((source, target, copy(target, sent, received), sent, received))
+                copies = list(zip(map(as_bytes, sent), map(as_bytes, received), strict=True))
+                running.append((source, target, copy(target, copies), copies))
 
         def wait() -> None:
-            # The last copy between two cards ends after all before it.
-            for (source, target), done in {(source, target): done for source, target, done, *_ in running}.items():
+            while running:
+                source, target, done, _ = running.pop()
                 source.work.wait(done)
                 target.work.wait(done)
-            running.clear()
 
         return wait
 

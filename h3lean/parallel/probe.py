@@ -46,9 +46,9 @@ def _copy(transport: Transport, pairs: Sequence[tuple[int, int]], tensors: dict[
     """From the first row of each source's tensor to the second of its target's."""
     for source, target in pairs:
         if source in tensors:
-            transport.send(source, target, tensors[source][0])
+            transport.send(source, target, [tensors[source][0]])
         if target in tensors:
-            transport.receive(target, source, tensors[target][1])
+            transport.receive(target, source, [tensors[target][1]])
     deliver(transport)
     transport.drain()
 

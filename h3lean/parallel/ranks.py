@@ -35,11 +35,11 @@ class RankTransport:
     def turn(self, share: int) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
-    def send(self, share: int, peer: int, tensor: Tensor) -> None:
-        self._posted.append(distributed.P2POp(distributed.isend, as_bytes(tensor), peer))
+    def send(self, share: int, peer: int, tensors: Sequence[Tensor]) -> None:
+        self._posted += [distributed.P2POp(distributed.isend, as_bytes(tensor), peer) for tensor in tensors]
 
-    def receive(self, share: int, peer: int, tensor: Tensor) -> None:
-        self._posted.append(distributed.P2POp(distributed.irecv, as_bytes(tensor), peer))
+    def receive(self, share: int, peer: int, tensors: Sequence[Tensor]) -> None:
+        self._posted += [distributed.P2POp(distributed.irecv, as_bytes(tensor), peer) for tensor in tensors]
 
     def start(self) -> Wait:
         posted, self._posted = self._posted, []

@@ -49,10 +49,14 @@ class ShardedSchedule(Schedule):
     ) -> None:
         if len(stream) != sum(share.tokens for share in self._shares):  # a patch added or dropped tokens
             return super().add_block_(stream, layers, modulations, rotary, attention)
+        if stream.device != self.transport.devices[self.transport.home]:
+            raise UnsupportedError("The model's blocks lie on several cards. Load it onto one, or disable `devices`.")
         self._keep_pace()
         tokens, (first, second) = self._tokens, modulations
         if self._stream is None:
             self._spread(stream, rotary.matrices)
+        elif stream.data_ptr() != self._stream.data_ptr():
+            raise UnsupportedError("Something moved the residual between blocks. Use split=heads, or one card.")
         lent = self._lend(tokens, lambda span: (first[span], rotary.weights))
         operands = {
             share: (rows, lent[share][0], Rotary(lent[share][1], rotary.eps, matrices))
@@ -102,8 +106,6 @@ class ShardedSchedule(Schedule):
         self._stream, self._rows = None, {}
 
     def _spread(self, stream: Tensor, matrices: Tensor) -> None:
-        if stream.device != self.transport.devices[self.transport.home]:
-            raise UnsupportedError("The model's blocks lie on several cards. Load it onto one, or disable `devices`.")
         self.transport.require_same(stream)
         self._stream, self._rows = stream, self._lend(self._tokens, lambda span: (stream[span], matrices[span]))
 

@@ -89,9 +89,8 @@ def deal(units: int, allowed: Sequence[range], cost: Callable[[int, int], float]
 
 
 def _groups(pairs: int, rounds: int) -> tuple[int, ...]:
-    """The small ones first, since little overlaps the first round's copies."""
-    sizes = [PAIR * ((pairs + index) // rounds) for index in range(rounds)]
-    return tuple(sorted(sizes, key=lambda size: size == 0))
+    """Spread evenly. The first is a small one, since little overlaps its copies."""
+    return tuple(PAIR * (pairs * (index + 1) // rounds - pairs * index // rounds) for index in range(rounds))
 
 
 class Planner(Costs):

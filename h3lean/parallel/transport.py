@@ -28,9 +28,9 @@ class Transport(Protocol):
     def turn(self, share: int) -> AbstractContextManager[Any]:
         """Work queued inside runs on the share's card."""
 
-    def send(self, share: int, peer: int, tensor: Tensor) -> None: ...
+    def send(self, share: int, peer: int, tensors: Sequence[Tensor]) -> None: ...
 
-    def receive(self, share: int, peer: int, tensor: Tensor) -> None: ...
+    def receive(self, share: int, peer: int, tensors: Sequence[Tensor]) -> None: ...
 
     def start(self) -> Wait:
         """Start all that was posted. Call the result before any share touches or frees those tensors."""
@@ -49,24 +49,29 @@ def deliver(transport: Transport) -> None:
 
 def lend(transport: Transport, share: int, value: Any) -> Any:
     """`value`, which is on the model's card, on that of `share`. The copies are only posted."""
+    if share == transport.home:
+        return value
+    sent, received = [], []
 
-    def copy(tensor: Tensor) -> Tensor:
-        with transport.turn(share):
-            lent = torch.empty(tensor.shape, dtype=tensor.dtype, device=transport.devices[share])
-        transport.send(transport.home, share, tensor.detach().contiguous())
-        transport.receive(share, transport.home, lent)
-        return lent
+    def twin(tensor: Tensor) -> Tensor:
+        sent.append(tensor)
+        received.append(torch.empty(tensor.shape, dtype=tensor.dtype, device=transport.devices[share]))
+        return received[-1]
 
-    return value if share == transport.home else map_tensors(copy, value)
+    with transport.turn(share):
+        lent = _map_tensors(twin, value)
+    transport.send(transport.home, share, [tensor.contiguous() for tensor in sent])
+    transport.receive(share, transport.home, received)
+    return lent
 
 
 def gather(transport: Transport, whole: Tensor, spans: Mapping[int, slice], parts: Mapping[int, Tensor]) -> None:
     """Bring every process's `whole` up to date with the shares' rows of it. `parts` are those in this process."""
     for (share, span), home in itertools.product(spans.items(), transport.homes):
         if share != home and share in parts:
-            transport.send(share, home, parts[share])
+            transport.send(share, home, [parts[share]])
         if share != home == transport.home:
-            transport.receive(home, share, whole[span])
+            transport.receive(home, share, [whole[span]])
     deliver(transport)
 
 
@@ -81,9 +86,9 @@ def holding(layer: Layer, weight: Projection) -> Layer:
     return dataclasses.replace(layer, borrow=borrow)
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """A copy of weights or kernel operands, with `function` applied to each plain tensor inside."""
-    inside = functools.partial(map_tensors, function)
+    inside = functools.partial(_map_tensors, function)
     if isinstance(value, QuantizedTensor):
         return QuantizedTensor(function(value._qdata), value._layout_cls, inside(value.params))
     if isinstance(value, Tensor):
@@ -100,4 +105,4 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.uint8)
+    return tensor.detach().view(-1).view(torch.uint8)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from ..attention.interface import Attention
 from ..block.schedule import HeadProjector, empty_output
 from ..block.weights import Projection
 from ..kernels.operands import Quantized
-from .transport import Transport, map_tensors
+from .transport import Transport
 
 
 @dataclass(frozen=True)
@@ -43,19 +42,19 @@ class Worker:
         if me in columns:
             self._inputs.append(self._empty(sum(map(_length, tokens.values())), 3 * _length(columns[me])))
             for peer in tokens.keys() - {me}:
-                self.transport.receive(me, peer, self._inputs[-1][tokens[peer]])
+                self.transport.receive(me, peer, [self._inputs[-1][tokens[peer]]])
         for peer in sorted(weights, key=lambda peer: (peer <= me, peer)):
             place = self._inputs[-1][tokens[me]] if peer == me else None
             qkv = self._projector(weights[peer], 3 * _length(columns[peer]), place)
             if peer != me:
-                self.transport.send(me, peer, qkv.contiguous())
+                self.transport.send(me, peer, [qkv.contiguous()])
 
     def attend(self, round_: Round, attention: Attention) -> None:
         me, tokens, columns = self.share, round_.tokens, round_.columns
         self._results.append(arriving := {})
         for peer in columns.keys() - {me} if me in tokens else ():
             arriving[peer] = self._empty(_length(tokens[me]), _length(columns[peer]), self.compact)
-            map_tensors(functools.partial(self.transport.receive, me, peer), arriving[peer])
+            self.transport.receive(me, peer, _tensors(arriving[peer]))
         if me not in columns:
             return
         result: Any = attention.run(*self._inputs.popleft().unflatten(1, (3, -1, round_.head_dim)).unbind(1))
@@ -65,7 +64,7 @@ class Worker:
         else:
             result = result.to(self.ops.dtype).contiguous()
         for peer in tokens.keys() - {me}:
-            map_tensors(functools.partial(self.transport.send, me, peer), result[tokens[peer]])
+            self.transport.send(me, peer, _tensors(result[tokens[peer]]))
         if me in tokens:
             self._store(columns[me], result[tokens[me]])
 
@@ -74,15 +73,16 @@ class Worker:
             self._store(round_.columns[peer], result)
 
     def _store(self, columns: slice, result: Any) -> None:
-        if self.compact:
-            place = self.attended.columns(columns)
-            place.values.copy_(result.values)
-            place.scales.copy_(result.scales)
-        else:
-            self.attended[:, columns] = result
+        place = self.attended.columns(columns) if self.compact else self.attended[:, columns]
+        for target, source in zip(_tensors(place), _tensors(result), strict=True):
+            target.copy_(source)
 
     def _empty(self, rows: int, width: int, compact: bool = False) -> Any:
         return empty_output(rows, width, self.ops.dtype, self.transport.devices[self.share], compact)
+
+
+def _tensors(result: Tensor | Quantized) -> list[Tensor]:
+    return [result.values, result.scales] if isinstance(result, Quantized) else [result]
 
 
 def _length(span: slice) -> int:

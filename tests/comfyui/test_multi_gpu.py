@@ -20,10 +20,22 @@ def model(monkeypatch):
 
 
 def multi_gpu(patcher, cards=3, split="blocks"):
-    from h3lean.hosts.comfyui.nodes.sampling import H3LeanMultiGPU
+    return lean(patcher, devices=cards if isinstance(cards, str) else devices(cards), split=split)
 
-    names = cards if isinstance(cards, str) else ", ".join(map(str, devices(cards)))
-    return H3LeanMultiGPU.execute(patcher, devices=names, min_sequence_length=32768, split=split)[0]
+
+def test_the_node_works_before_or_after_the_model_node(model):
+    from h3lean.hosts.comfyui.nodes.sampling import H3LeanModel, H3LeanMultiGPU
+
+    def with_model(patcher):
+        return H3LeanModel.execute(patcher, attention="auto", memory="lowest")[0]
+
+    def with_cards(patcher):
+        return H3LeanMultiGPU.execute(patcher, devices=f"{DEVICE}, {DEVICE}", min_sequence_length=32768)[0]
+
+    expected = sample(with_model(model))
+    for patcher in (with_cards(with_model(model)), with_model(with_cards(model))):
+        assert identical(sample(patcher), expected)
+        assert len(engine(patcher).plan.shares) == 2
 
 
 @pytest.mark.parametrize(("split", "mode"), [("heads", "heads in"), ("blocks", "whole blocks in")])

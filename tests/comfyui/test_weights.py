@@ -113,6 +113,7 @@ def test_weights_offloaded_by_the_legacy_patcher(monkeypatch, with_lora):
     assert blocks(offloaded)[0].mlp.fc1.weight.device.type == "cpu"
     assert error(result, sample(offloaded)) < 0.04
     assert with_lora or identical(result, resident)
+    assert error(sample(lean(offloaded, devices=[DEVICE] * 2, split="blocks", **CUT)), result) <= 0.01 * with_lora
 
 
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "mxfp8", "asym_w4a8_int8", "convrot_w4a4", "int8_tensorwise"])

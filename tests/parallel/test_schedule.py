@@ -1,5 +1,6 @@
 """Several shares in one process against one. On a GPU each has its own streams and buffers."""
 
+import functools
 import gc
 import weakref
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from diffusers import hooks
 from peft import LoraConfig
-from shares import CLIP, devices, float_model, int8_model, lean, run, with_speeds
+from shares import CLIP, devices, float_model, int8_model, lean, run, with_delays, with_speeds
 from support import CUT, DEVICE, TEXT_TOKENS, error, identical
 
 import h3lean
@@ -114,6 +115,14 @@ def test_code_between_blocks_sees_the_whole_residual(model, how):
         first_result(lean(model, devices=devices(2), split="blocks"))
 
 
+def test_a_residual_that_is_moved_unseen_is_an_error(model):
+    sharded = lean(model, devices=devices(2), split="blocks")
+    block = sharded.transformer_blocks[1]
+    block.forward = functools.partial(lambda forward, x, *args: forward(x.clone(), *args), block.forward)
+    with pytest.raises(h3lean.UnsupportedError, match="moved the residual"):
+        run(sharded)
+
+
 def test_a_peft_lora_stays_on_the_models_card():
     model = float_model()
     model.add_adapter(LoraConfig(r=4, init_lora_weights=False, target_modules=["to_k", "ff.net.2"]))
@@ -134,13 +143,13 @@ def test_in_heads_mode_no_weight_travels(model, monkeypatch):
     widths, send = set(), local.LocalTransport.send
     sharded = lean(model, devices=devices(2), split="heads", heads_per_group=2)
     run(sharded)
-    monkeypatch.setattr(local.LocalTransport, "send", lambda *args: widths.add(len(args[-1])) or send(*args))
+    monkeypatch.setattr(local.LocalTransport, "send", lambda *args: widths.update(map(len, args[-1])) or send(*args))
     run(sharded)
     assert widths == {CLIP.tokens + TEXT_TOKENS}
 
 
 def fail_on_another_card(monkeypatch, fault, times):
-    """Raise from the second share's attention. Returns weak references to everything that was sent or received."""
+    """Raise from the second share's attention. Returns weak references to every buffer that received."""
     attend, receive, failures, tensors = Worker.attend, local.LocalTransport.receive, [], []
 
     def attend_or_fail(worker, **kwargs):
@@ -149,9 +158,9 @@ def fail_on_another_card(monkeypatch, fault, times):
             raise fault("on the second card")
         attend(worker, **kwargs)
 
-    def watched(transport, share, peer, tensor):
-        tensors.append(weakref.ref(tensor.untyped_storage()))
-        receive(transport, share, peer, tensor)
+    def watched(transport, share, peer, buffers):
+        tensors.extend(weakref.ref(each.untyped_storage()) for each in buffers)
+        receive(transport, share, peer, buffers)
 
     monkeypatch.setattr(Worker, "attend", attend_or_fail)
     monkeypatch.setattr(local.LocalTransport, "receive", watched)
@@ -171,12 +180,18 @@ def test_running_out_of_memory_on_another_card_is_retried(model, expected, monke
 def test_after_an_error_or_cancel_nothing_is_left(model, expected, monkeypatch, split, fault):
     sharded = lean(model, devices=devices(3), split=split)
     tensors = fail_on_another_card(monkeypatch, fault, times=100)
+    streams = (
+        [stream for share in range(3) for stream in local._streams(DEVICE, share)] if DEVICE.type == "cuda" else []
+    )
+    if streams:
+        with_delays(monkeypatch, 0)
     gc.disable()
     try:
         try:
             run(sharded)
         except fault as raised:
             assert str(raised) == "on the second card"
+        assert all(stream.query() for stream in streams)
         assert tensors and not any(tensor() is not None for tensor in tensors)
     finally:
         gc.enable()
