@@ -136,7 +136,7 @@ def test_another_model_is_refused():
 
 
 def test_model_and_sparse_nodes_work_in_either_order(model):
-    from h3lean.hosts.comfyui.nodes import H3LeanModel, H3LeanSparse
+    from h3lean.hosts.comfyui.nodes.sampling import H3LeanModel, H3LeanSparse
 
     def with_model(patcher):
         return H3LeanModel.execute(patcher, attention="auto", memory="auto", **CUT)[0]
@@ -202,7 +202,7 @@ def test_per_token_modulation_rows(model):
 def test_compare_tells_video_from_audio():
     from comfy.nested_tensor import NestedTensor
 
-    from h3lean.hosts.comfyui.nodes import H3LeanCompare
+    from h3lean.hosts.comfyui.nodes.sampling import H3LeanCompare
 
     video, audio = randn(*CLIP.video_shape), randn(*CLIP.audio_shape)
     reference = {"samples": NestedTensor([video, audio])}
