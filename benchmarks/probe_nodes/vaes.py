@@ -48,18 +48,24 @@ def load_vae(stored: Mapping[str, torch.Tensor], **options: Any) -> Any:
 
 
 class ProbeVAELoader:
-    """The stock loader, on a file in `models/vae`."""
+    """The stock loader, on a file in `models/vae`. With `out_of_memory`, every video decode fails."""
 
     RETURN_TYPES, FUNCTION, CATEGORY = ("VAE",), "run", "probe"
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"vae_name": ("STRING",)}}
+        return {"required": {"vae_name": ("STRING",)}, "optional": {"out_of_memory": ("BOOLEAN",)}}
 
-    def run(self, vae_name: str) -> tuple[Any, ...]:
+    def run(self, vae_name: str, out_of_memory: bool = False) -> tuple[Any, ...]:
         import comfy.utils
         import folder_paths
         import nodes
 
+        def fail(*_: Any) -> None:
+            raise torch.OutOfMemoryError("injected")
+
         with sized_for(comfy.utils.load_torch_file(folder_paths.get_full_path_or_raise("vae", vae_name))):
-            return nodes.VAELoader().load_vae(vae_name)
+            [vae] = nodes.VAELoader().load_vae(vae_name)
+        if out_of_memory:
+            vae.first_stage_model.post_quant_conv.register_forward_pre_hook(fail)
+        return (vae,)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,12 @@ def digest(value: Any) -> str:
     elif isinstance(value, list | tuple) or hasattr(value, "unbind"):
         value = type(value).__name__, [digest(item) for item in getattr(value, "tensors", value)]
     return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
+
+
+def input_file(name: str) -> Path:
+    import folder_paths
+
+    return Path(folder_paths.get_annotated_filepath(name))
 
 
 class Witness:
@@ -72,10 +79,7 @@ class ProbeScale(Witness):
     INPUTS, RETURN_TYPES = (("samples", "LATENT"),), ("LATENT",)
 
     def run(self, samples: dict[str, Any]) -> tuple[Any, ...]:
-        import folder_paths
-
-        with open(folder_paths.get_annotated_filepath("scale.txt")) as file:  # noqa: PTH123
-            return ({"samples": samples["samples"] * float(file.read())},)
+        return ({"samples": samples["samples"] * float(input_file("scale.txt").read_text())},)
 
 
 class ProbeAlways(ProbeScale):
@@ -86,6 +90,30 @@ class ProbeAlways(ProbeScale):
 
 class ProbeNotIdempotent(ProbeScale):
     NOT_IDEMPOTENT = True
+
+
+class ProbeMeddle(Fingerprinted):
+    """Changes an input image, as a user might in the middle of a run."""
+
+    INPUTS, RETURN_TYPES = (("samples", "LATENT"), ("name", "STRING")), ("LATENT",)
+
+    def run(self, samples: dict[str, Any], name: str) -> tuple[Any, ...]:
+        with input_file(f"{name}.png").open("ab") as file:
+            file.write(b"more")
+        return (samples,)
+
+
+class ProbeExpand(Witness):
+    """Unfolds into a checkpoint at run time, as loop nodes do."""
+
+    INPUTS, RETURN_TYPES = (("width", "INT"),), ("LATENT",)
+
+    def run(self, width: int) -> dict[str, Any]:
+        from comfy_execution.graph_utils import GraphBuilder
+
+        graph = GraphBuilder()
+        empty = graph.node("EmptyMiniMaxH3LatentAV", width=width, height=32, length=5)
+        return {"result": (graph.node("H3LeanCheckpoint", value=empty.out(0)).out(0),), "expand": graph.finalize()}
 
 
 class ProbeDigest(Witness):
@@ -101,4 +129,14 @@ class ProbeSink(ProbeDigest):
         return {"ui": {}}
 
 
-WITNESSES = ProbeCLIP, ProbeSteps, ProbeScale, ProbeAlways, ProbeNotIdempotent, ProbeDigest, ProbeSink
+WITNESSES = (
+    ProbeDigest,
+    ProbeSink,
+    ProbeCLIP,
+    ProbeSteps,
+    ProbeScale,
+    ProbeAlways,
+    ProbeNotIdempotent,
+    ProbeMeddle,
+    ProbeExpand,
+)

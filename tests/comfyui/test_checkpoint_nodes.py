@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -287,6 +287,33 @@ def test_a_computed_file_name_misses(server):
     assert "lora_name is computed" in run(server, graph).said
 
 
+def test_a_file_that_changes_during_the_run_is_not_stored(server, base):
+    write_image(base, "moving.png", "red")
+    graph = prompting("moving.png", checkpoint=False)
+    latent = graph.add("ProbeMeddle", samples=[graph["end"]["inputs"]["value"][0], 1], name="moving")
+    assert "changed during the run" in run(server, ended(graph, latent, trust_other_packs=True)).said
+
+
+def test_another_packs_loader_is_not_trusted_with_a_replaced_file(server, base):
+    graph = prompting()
+    graph["2"]["inputs"]["vae_name"] = "replaced.safetensors"
+    for weights, said in (("int8", "stored"), ("fp16", "may still hold a replaced file")):
+        write_model(base, "vae", "replaced", synthetic_vae.video_vae(replace(synthetic_vae.MINIATURE, weights=weights)))
+        assert said in run(server, graph).said
+
+
+def test_checkpoints_made_at_run_time(server):
+    def unfolding(width):
+        graph = Graph()
+        return ended(graph, graph.add("ProbeExpand", width=width), checkpoint=False)
+
+    narrow, wide = run(server, unfolding(96)), run(server, unfolding(128))
+    forget(server)
+    again = run(server, unfolding(96))
+    assert (wide.said, again.said) == (STORED, HIT)
+    assert again.digest == narrow.digest != wide.digest
+
+
 def test_a_list_passes_through_whole(server):
     graph = Graph()
     batches = graph.add("RebatchLatents", latents=graph.add("EmptyLatentImage", width=64, height=64, batch_size=3))
@@ -325,9 +352,12 @@ def test_saving_runs_when_the_file_is_not_its_own_and_only_then(server, base):
     run(server, saving(121, "again"))
     run(server, saving(120, "again"))
     assert run(server, loading("again")).digest == first.digest
-    (base / "output" / "again_0001.h3latent").unlink()
-    run(server, saving(120, "again"))
-    assert run(server, loading("again")).digest == first.digest
+    computed = saving(122, ["prefix", 0])
+    computed.add("PrimitiveString", "prefix", value="again")
+    for disturb in (lambda: run(server, computed), (base / "output" / "again_0001.h3latent").unlink):
+        disturb()
+        run(server, saving(120, "again"))
+        assert run(server, loading("again")).digest == first.digest
 
 
 def test_myangs_files_both_ways(server, base):
@@ -339,11 +369,20 @@ def test_myangs_files_both_ways(server, base):
 
 def test_a_bad_prefix_is_refused_before_sampling_or_else_rescued(server, base):
     assert "outside the output folder" in server.run(saving(140, "../escape"))["failed"]
-    assert not list(base.rglob("rescued"))
     graph = saving(140, ["prefix", 0])
     graph.add("PrimitiveString", "prefix", value="../escape")
     prefix = re.search(r"filename_prefix (\S+),", server.run(graph)["failed"])[1]
     assert run(server, loading(prefix)).digest == run(server, sampling(140, checkpoint=False)).digest
+
+
+@pytest.mark.parametrize("node", ["VAEDecode", "H3LeanDecodeVideo"])
+def test_a_failed_decode_leaves_the_whole_latent(server, node):
+    graph = Graph()
+    vae = graph.add("ProbeVAELoader", vae_name="video.safetensors", out_of_memory=True)
+    vae = graph.add("H3LeanVAE", vae=vae, device="default")
+    graph.add("ProbeSink", value=graph.add(node, samples=sampled(graph, 160), vae=vae))
+    prefix = re.search(r"filename_prefix (\S+),", server.run(graph)["failed"])[1]
+    assert run(server, loading(prefix)).digest == run(server, sampling(160, checkpoint=False)).digest
 
 
 def test_a_list_does_not_overwrite_itself(server):

@@ -54,3 +54,19 @@ def test_audio_decodes_as_in_comfyui(tmp_path, caplog):
     sound = vae.decode(channels + per_channel(vae.config.latents_mean, 1)).sample[:, 0]
     assert 0.01 < sound.std() < 0.5
     assert error(sound.T.cpu(), host.decode(latent)[0]) < 2e-3
+
+
+def test_the_default_recipes_have_the_released_shapes(monkeypatch):
+    from comfy.ldm.minimax import audio_vae, vae
+
+    def describe_only(build, name, *shape, **_):
+        build.tensors[name] = torch.empty(shape, device="meta")
+
+    monkeypatch.setattr(synthetic_vae._Builder, "normal", describe_only)
+    ours = synthetic_vae.video_vae(synthetic_vae.VideoRecipe(weights="fp16"))
+    ours_audio = synthetic_vae.audio_vae(synthetic_vae.AudioRecipe())
+    with torch.device("meta"):
+        pairs = (ours, vae.MiniMaxH3VideoVAE()), (ours_audio, audio_vae.MiniMaxH3AudioVAE())
+    for tensors, model in pairs:
+        shapes = [{name: tensor.shape for name, tensor in each.items()} for each in (tensors, model.state_dict())]
+        assert shapes[0] == shapes[1]

@@ -77,6 +77,9 @@ async def _key(survey: Survey, node_id: str, take: int) -> tuple[str, str | None
     try:
         if (await survey.of_node(node_id)).is_list:
             raise CheckpointError("it gets a list of values")
+        for each in survey.findings:
+            if is_foreign(node := survey.graph.get_node(each)) and _changed_files(survey, each):
+                raise CheckpointError(f"{node['class_type']} may still hold a replaced file. Restart ComfyUI")
         return digest(found.key, take, environment.describe()), found.doubt
     except CheckpointError as error:
         return "", str(error)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
-import inspect
 import os
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +20,8 @@ from ...errors import CheckpointError
 
 STARTED = time.time_ns()
 OURS = Path(__file__).parents[2]
-HOST = Path(folder_paths.__file__).parent
+HOST = Path(folder_paths.__file__).resolve().parent
+CORE_NODES = HOST / "nodes.py", HOST / "comfy_extras"
 
 # A flag counts unless its name has one of these words, so that one we have never heard of does.
 HARMLESS = {
@@ -38,12 +39,13 @@ def describe() -> list[Any]:
     }
     device = comfy.model_management.get_torch_device()
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    code = [_sources(place) for place in (OURS, HOST / "comfy", HOST / "comfy_extras", HOST / "nodes.py")]
+    code = [_sources(place) for place in (OURS, HOST / "comfy", *CORE_NODES)]
     return [flags, card, torch.__version__, importlib.metadata.version("comfy-kitchen"), code]
 
 
+@functools.cache
 def is_core(node_class: Any) -> bool:
-    return getattr(node_class, "RELATIVE_PYTHON_MODULE", "nodes").split(".")[0] in ("nodes", "comfy_extras")
+    return any(_source_of(node_class).resolve().is_relative_to(place) for place in CORE_NODES)
 
 
 def is_ours(node_class: Any) -> bool:
@@ -52,15 +54,15 @@ def is_ours(node_class: Any) -> bool:
 
 def pack_sources(node_class: Any) -> list[Any]:
     """The state of the code of the pack that a node comes from."""
-    try:
-        source = Path(inspect.getfile(node_class))
-    except (TypeError, OSError):
-        source = Path()
-    packs = set(map(Path, folder_paths.get_folder_paths("custom_nodes")))
+    source, packs = _source_of(node_class), set(map(Path, folder_paths.get_folder_paths("custom_nodes")))
     pack = next((place for place in (source, *source.parents) if place.parent in packs), None)
     if pack is None:
-        raise CheckpointError(f"the code of {node_class.__name__} is not in custom_nodes")
+        raise CheckpointError("it is an API node, or its code is not in custom_nodes")
     return _sources(pack)
+
+
+def _source_of(node_class: Any) -> Path:
+    return Path(getattr(sys.modules.get(node_class.__module__), "__file__", None) or "")
 
 
 @functools.cache

@@ -20,27 +20,32 @@ from .upstream import Survey, ancestry, digest
 
 
 @dataclass
-class Written:
+class Claim:
+    """A file, and the node of the running prompt that answers for it."""
+
     key: str
     fingerprint: str = field(default_factory=secrets.token_hex)
-    stamp: Stamp | None = None
-    writer: tuple[str, str] | None = None
+    owner: tuple[str, str] | None = None
+    stamp: Stamp | None = None  # after an owner wrote it
 
 
-_written: dict[Path, Written] = {}
+_claims: dict[Path, Claim] = {}
+_last_writers: dict[Path, tuple[str, str]] = {}
 
 
 def path_of(prefix: str, segment: int, myang_name: bool) -> Path:
     return names.path_of(latents.output_folder(), prefix, segment, names.MYANG if myang_name else names.OURS)
 
 
-async def fingerprint(graph: Any, node_id: str, path: Path, label: int) -> str:
+async def fingerprint(graph: Any, path: Path, label: int) -> str:
     """Steady while the file holds what this graph wrote. Running always would rerun all that is below, too."""
-    found = await Survey(graph, trust=True).of_link(graph.get_node(node_id)["inputs"]["samples"])
-    key, last = digest(found.key, label), _written.get(path)
-    if not last or last.key != key or last.stamp is None or last.stamp != stamp(path):
-        _written[path] = Written(key)
-    return _written[path].fingerprint
+    running = get_executing_context()
+    found = await Survey(graph, trust=True).of_link(graph.get_node(running.node_id)["inputs"]["samples"])
+    key, claim = digest(found.key, label), _claims.get(path)
+    if not claim or claim.key != key or claim.stamp is None or claim.stamp != stamp(path):
+        claim = _claims[path] = Claim(key)
+    claim.owner = running.prompt_id, running.node_id
+    return claim.fingerprint
 
 
 def save(graph: Any, samples: dict[str, Any], prefix: str, segment: int, label: int, myang_name: bool) -> Path:
@@ -49,15 +54,12 @@ def save(graph: Any, samples: dict[str, Any], prefix: str, segment: int, label: 
     writer = running.prompt_id, running.node_id
     with rescued(latent.video, latent.audio):  # a computed prefix or segment is only known after sampling
         path = path_of(prefix, segment, myang_name)
-        written = _written.setdefault(path, Written(""))
-        if running.list_index and written.writer == writer:
+        if running.list_index and _last_writers.get(path) == writer:
             raise CheckpointError(f"A list of latents would all go to {path}. Give each its own segment_index.")
-    workflow = ancestry(graph, running.node_id)
-    fits = len(json.dumps(workflow)) < container.RECORD_LIMIT // 2
-    latents.save(path, latent, **({"graph": workflow} if fits and not args.disable_metadata else {}))
-    # If two nodes write one file, neither may count on it.
-    written.stamp = (
-        None if written.writer and written.writer != writer and written.writer[0] == writer[0] else stamp(path)
-    )
-    written.writer = writer
+    workflow = json.dumps(ancestry(graph, running.node_id), default=str)
+    keeps_graph = len(workflow) < container.RECORD_LIMIT // 2 and not args.disable_metadata
+    latents.save(path, latent, **({"graph": json.loads(workflow)} if keeps_graph else {}))
+    _last_writers[path] = writer
+    if path in _claims and _claims[path].owner == writer:
+        _claims[path].stamp = stamp(path)
     return path

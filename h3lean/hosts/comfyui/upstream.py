@@ -24,7 +24,7 @@ WIDGET_TYPES = ("STRING", "COMBO", "INT", "FLOAT", "BOOLEAN")
 
 
 def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
 
 
 def links(node: dict[str, Any]) -> dict[str, list[Any]]:
@@ -82,7 +82,7 @@ class Survey:
         node_id, slot = self.source(link)
         found = await self.of_node(node_id)
         lists = getattr(class_of(self.graph.get_node(node_id)), "OUTPUT_IS_LIST", None) or ()
-        return Finding(digest(found.key, slot), found.doubt, found.is_list or any(lists[slot : slot + 1]), [], False)
+        return Finding(digest(found.key, slot), found.doubt, found.is_list or any(lists[int(slot) :][:1]), [], False)
 
     async def of_node(self, node_id: str) -> Finding:
         if node_id not in self.findings:
@@ -102,7 +102,8 @@ class Survey:
         state: list[Any] = []
         try:
             references += self._check(node, fingerprint)
-            state = [_plain(fingerprint), [named_files.identity(reference) for reference in references]]
+            _plain(values, "one of its inputs is an object")
+            state = [_plain(fingerprint, "it asks to run every time"), list(map(named_files.identity, references))]
             if is_foreign(node):
                 state.append(environment.pack_sources(class_of(node)))
         except CheckpointError as error:
@@ -123,8 +124,8 @@ class Survey:
         schema = node_class.INPUT_TYPES() if links(node) or is_foreign(node) else {}
         declared = {**schema.get("required", {}), **schema.get("optional", {})}
         computed = {name: declared[name] for name in links(node) if name in declared and _is_widget(declared[name])}
-        hidden = {each if isinstance(each, str) else each[0] for each in schema.get("hidden", {}).values()}
-        if hidden & {"DYNPROMPT", "EXECUTION_LIST"}:
+        hidden = schema.get("hidden")
+        if re.search("DYNPROMPT|EXECUTION_LIST", str(hidden)):
             raise CheckpointError("it steers the running graph")
         if name := next((name for name, spec in computed.items() if _takes_a_file(name, spec)), None):
             raise CheckpointError(f"its {name} is computed, so the file cannot be known beforehand")
@@ -148,12 +149,12 @@ def _takes_a_file(name: str, spec: Any) -> bool:
     return isinstance(options, list | tuple) and any(named_files.FILE_NAME.fullmatch(str(each)) for each in options)
 
 
-def _plain(fingerprint: Any) -> Any:
-    """As JSON. ComfyUI reruns a node whose fingerprint is NaN or an object."""
-    if isinstance(fingerprint, list | tuple):
-        return [_plain(item) for item in fingerprint]
-    if isinstance(fingerprint, dict):
-        return sorted((repr(name), _plain(item)) for name, item in fingerprint.items())
-    if isinstance(fingerprint, bool | int | float | str | bytes | None) and fingerprint == fingerprint:
-        return repr(fingerprint)
-    raise CheckpointError("it asks to run every time")
+def _plain(value: Any, complaint: str) -> Any:
+    """As JSON. NaN and objects equal nothing, here as in ComfyUI's own cache."""
+    if isinstance(value, list | tuple):
+        return [_plain(item, complaint) for item in value]
+    if isinstance(value, dict):
+        return sorted((repr(name), _plain(item, complaint)) for name, item in value.items())
+    if isinstance(value, bool | int | float | str | bytes | None) and value == value:
+        return repr(value)
+    raise CheckpointError(complaint)

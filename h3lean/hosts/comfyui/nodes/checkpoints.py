@@ -104,7 +104,7 @@ class H3LeanSaveLatent(io.ComfyNode):
         if None in (filename_prefix, segment_index, frames, myang_name):
             return ALWAYS
         path = saving.path_of(filename_prefix, segment_index, myang_name)
-        return await saving.fingerprint(_running_graph(), cls.hidden.unique_id, path, frames)
+        return await saving.fingerprint(_running_graph(), path, frames)
 
     @classmethod
     def execute(
