@@ -111,6 +111,7 @@ def number(value):
         ({"h3_pass1_version": number(2)}, "version 2.*Update h3lean"),
         ({"h3_pass1_version": None}, "another kind"),
         ({"video_latent": None}, "no video"),
+        ({"audio_latent": None}, "no audio"),
         ({"video_latent": torch.zeros(1, 16, 2, 2, 2)}, r"\[1, 16, 2, 2, 2\], where H3 has floats \[B, 24"),
         ({"video_latent": VIDEO.int()}, "where H3 has floats"),
         ({"audio_latent": torch.zeros(2, 32, 2, 3)}, "its audio is"),

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from .. import load_latent, optimize
+from ..block.weights import is_quantized
 from ..errors import DoesNotFitError, UnsupportedError
 from ..hosts.diffusers.vae_files import load_audio_vae, load_video_vae
 from ..hosts.diffusers.video import decode_to_file
@@ -22,12 +24,22 @@ def run(file: Path, vae: Path, audio_vae: Path | None, output: Path, device: str
         print(f"h3lean: the video will be silent, because {lack}.", file=sys.stderr)
     try:
         sound = load_audio_vae(audio_vae, place) if audio_vae and latent.audio is not None else None
-        picture = optimize(load_video_vae(vae, place, torch.float32 if place.type == "cpu" else torch.float16))
+        picture = optimize(_video_vae(vae, place))
         print(f"Decoding {latent.clip} on {place}.", flush=True)
         frames = decode_to_file(picture, sound, latent.video, latent.audio, output)
     except torch.OutOfMemoryError as error:
         raise DoesNotFitError(f"{place} ran out of memory. Close ComfyUI to free it, or add --device cpu.") from error
     print(f"Wrote {frames} frames to {output}")
+
+
+def _video_vae(path: Path, device: torch.device) -> Any:
+    if device.type != "cpu":
+        return load_video_vae(path, device, torch.float16)
+    vae = load_video_vae(path, device, torch.float32)
+    for module in vae.modules():
+        if is_quantized(getattr(module, "weight", None)):  # torch's INT8 product is 60 times slower on some CPUs
+            module.weight = torch.nn.Parameter(module.weight.dequantize(), requires_grad=False)
+    return vae
 
 
 def _device(name: str | None) -> torch.device:

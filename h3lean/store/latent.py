@@ -88,6 +88,8 @@ def load(path: str | os.PathLike[str], segment: int = 0, expected_frames: int = 
             if not (isinstance(extras, dict) and isinstance(origin, dict)):
                 raise CheckpointError("its record is malformed")
             latent = replace(latent, extras=extras, origin=origin, verified=True)
+        elif latent.audio is None:  # only our own files may lack it
+            raise CheckpointError("it has no audio tensor")
         _check(latent)
         if segment not in (0, latent.segment):
             raise CheckpointError(f"it holds segment {latent.segment}, not {segment}")

@@ -145,7 +145,7 @@ def loading(prefix, segment=1, frames=0, checkpoint=False):
     return ended(graph, loaded, checkpoint)
 
 
-def test_after_a_restart_nothing_above_runs_or_loads_unless_a_flag_changed(comfyui, tmp_path):
+def test_after_a_restart_nothing_above_runs_or_loads_unless_flags_or_code_changed(comfyui, tmp_path):
     graphs = [sampling(1), prompting(), prompting(node="MiniMaxH3ReferenceToVideo")]
     with serve(comfyui, prepare(tmp_path)) as server:
         first = [run(server, graph) for graph in graphs]
@@ -164,6 +164,9 @@ def test_after_a_restart_nothing_above_runs_or_loads_unless_a_flag_changed(comfy
         assert before.said == STORED
         write_lora(tmp_path, "lora", 2.0)
         assert run(server, graphs[0]).digest != before.digest
+    with serve(comfyui, tmp_path) as server:
+        (tmp_path / "custom_nodes" / "probe" / "update.py").touch()
+        assert "probe was updated after ComfyUI started" in run(server, sampling(1)).said
 
 
 @pytest.mark.parametrize("change", [{"seed": 11}, {"text": "a cow"}, {"strength": 0.5}, {"slot": 1}])

@@ -17,8 +17,8 @@ import torch
 from comfy.cli_args import args
 
 from ...errors import CheckpointError
+from . import STARTED
 
-STARTED = time.time_ns()
 OURS = Path(__file__).parents[2]
 HOST = Path(folder_paths.__file__).resolve().parent
 CORE_NODES = HOST / "nodes.py", HOST / "comfy_extras"
