@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,8 @@ def load_video_vae(source: Source, device: torch.device | str, dtype: torch.dtyp
 def load_audio_vae(source: Source, device: torch.device | str) -> Any:
     """Always in float32: less is audibly worse."""
     tensors = _read(source, "audio")
-    with torch.device("meta"):
+    with torch.device("meta"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*weight_norm", FutureWarning)
         vae = AutoencoderKLMiniMaxH3Audio(
             encoder_dim=len(tensors["encoder.block.0.weight"]),
             latent_dim=len(tensors["dec_in_proj.weight"]),
