@@ -14,9 +14,9 @@ from pathlib import Path
 from .. import __version__
 from ..errors import H3LeanError
 from ..geometry import PIXELS_PER_TOKEN, Clip
+from ..settings import CHOICES
+from . import quantities
 from .modes import MODES
-
-LARGEST_CLIP_TOKENS = 1_000_000
 
 
 def clip(text: str) -> Clip:
@@ -33,8 +33,8 @@ def clip(text: str) -> Clip:
         raise argparse.ArgumentTypeError(
             f"{text!r} needs a width and a height that are multiples of 32, and some frames"
         )
-    if parsed.video_tokens > LARGEST_CLIP_TOKENS:
-        raise argparse.ArgumentTypeError(f"{text!r} has more than {LARGEST_CLIP_TOKENS:,} tokens")
+    if parsed.video_tokens > quantities.MOST_TOKENS:
+        raise argparse.ArgumentTypeError(f"{text!r} has more than {quantities.MOST_TOKENS:,} tokens")
     return parsed
 
 
@@ -49,12 +49,31 @@ def path(text: str) -> Path:
     return Path(text.strip().strip('"')).expanduser()
 
 
+def add_plan(plan: argparse.ArgumentParser) -> None:
+    add, length = plan.add_argument, plan.add_mutually_exclusive_group().add_argument
+    add("--vram", type=quantities.memory, required=True, metavar="GB", help="the card's, less what other programs hold")
+    add("--size", type=quantities.size, default=(864, 480), help="such as 1344x768 or 720p (default: 864x480)")
+    length("--seconds", type=quantities.seconds, default=124, dest="frames", metavar="S", help="default: 5")
+    length("--frames", type=quantities.frames, default=124, metavar="N", help="the length in frames instead")
+    add("--extra-tokens", type=quantities.tokens, default=256, metavar="N", help="text and references (default: 256)")
+    add("--lora", action="store_true", help="a LoRA is applied")
+    for name, choices, meaning in (
+        ("--card", ("rtx", "hopper"), "hopper is an H100 or H200; rtx is any other card that has bf16"),
+        ("--weights", ("int8", "bf16"), "the model file's type"),
+        ("--attention", ("exact", "int8"), "as in H3 Lean Model"),
+        ("--memory", CHOICES["memory"], "as in H3 Lean Model"),
+    ):
+        add(name, type=str.lower, choices=choices, default=choices[0], help=f"{meaning} (default: {choices[0]})")
+
+
 def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog="h3lean", description="MiniMax H3 in far less GPU memory, and faster.")
     root.add_argument("--version", action="version", version=f"h3lean {__version__}")
     commands = root.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="sample and decode a miniature H3; needs no GPU and no downloads")
     demo.add_argument("-o", "--output", type=path, default="h3lean-demo.mp4", help="default: h3lean-demo.mp4")
+
+    add_plan(commands.add_parser("plan", help="say whether a clip fits a card, beside stock ComfyUI; needs no GPU"))
 
     bench = commands.add_parser("bench", help="time full-width blocks with random weights on this GPU, against stock")
     bench.add_argument(
