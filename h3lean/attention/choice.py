@@ -23,6 +23,7 @@ class AttentionChoice:
         self._own = int8_attention(platform) if settings.attention == "int8" else exact_attention(platform)
         self._sparse = sparse_attention(settings.sparse, platform, tokens, protected) if settings.sparse else None
         self._this_step: Attention | None = None
+        self.picked: set[str] = set()
         if settings.sparse and not self._sparse:
             note(f"attention stays dense: {tokens:,} tokens are below min_tokens, or the density skips nothing")
 
@@ -33,7 +34,9 @@ class AttentionChoice:
     def pick(self, users: Attention | None, tokens: int) -> Attention:
         if tokens != self._tokens and self._this_step:
             self.yield_to("a patch that adds or drops tokens")
-        return self._this_step or self._dense(users)
+        attention = self._this_step or self._dense(users)
+        self.picked.add(attention.name)
+        return attention
 
     def all(self, users: Iterable[Attention | None]) -> list[Attention]:
         """Every kernel that the run may use, so that one plan serves all its steps."""

@@ -78,17 +78,19 @@ class Job:
             density=statistics.mean({attention.density for attention in self.attentions}),
         )
 
-    def describe(self, work: Workload, plan: Plan) -> str:
-        parts = [
-            f"{self.tokens:,} tokens in {plan.peak_bytes / GIB:.2f} GiB of activations",
-            plan.describe_heads(self.kernels.widths.heads),
-            f"chunks of {plan.chunk:,} and {plan.mlp_chunk:,} tokens",
-            "attention " + " and ".join(sorted({attention.name for attention in self.attentions})),
-            self.kernels.describe((work.attention_route, work.mlp_route), self.layers),
-        ]
+    def facts(self, work: Workload, plan: Plan) -> dict[str, str]:
+        facts = {
+            "memory": f"{self.tokens:,} tokens in {plan.peak_bytes / GIB:.2f} GiB of activations",
+            "heads": plan.describe_heads(self.kernels.widths.heads),
+            "chunks": f"chunks of {plan.chunk:,} and {plan.mlp_chunk:,} tokens",
+            "attention": "attention " + " and ".join(sorted({attention.name for attention in self.attentions})),
+            "linears": self.kernels.describe((work.attention_route, work.mlp_route), self.layers),
+        }
         if plan.compact and work.attention_route is not Route.FUSED:
-            parts.append("attention output held as INT8 to save memory, so results differ slightly from a roomier run")
-        return "; ".join(parts)
+            facts["rounding"] = (
+                "attention output held as INT8 to save memory, so results differ slightly from a roomier run"
+            )
+        return facts
 
 
 class Engine:
@@ -98,22 +100,24 @@ class Engine:
         self.settings = settings
         self.plan: Plan | None = None  # that of the latest forward
         self._summary = ""
-        self._notes: list[str] = []
+        self.notes: list[str] = []
+        self.repeats = 0  # forwards of this run that ran out of memory
         self._plans: dict[Workload, Plan] = {}
 
     @property
     def report(self) -> str:
-        return "; ".join([self._summary, *self._notes])
+        return "; ".join([self._summary, *self.notes])
 
     def start_run(self) -> None:
         """Plans are kept from step to step until this is called."""
         self._plans.clear()
-        self._notes.clear()
+        self.notes.clear()
+        self.repeats = 0
 
     def note(self, text: str) -> None:
         """Tell the user, once a run."""
-        if text not in self._notes:
-            self._notes.append(text)
+        if text not in self.notes:
+            self.notes.append(text)
             logger.warning("h3lean: %s", text)
 
     def working_set(self, job: Job, room: Room) -> int:
@@ -141,6 +145,7 @@ class Engine:
                     raise
             # Outside the handler, so that the traceback no longer holds the failed forward's tensors.
             host.abandon_forward()
+            self.repeats += 1
             smaller = self._shrink(job, work, plan, host)
             plan, wanted = (smaller, wanted + GIB) if smaller else (plan, EVERYTHING)
             logger.warning("h3lean: out of memory; evicting weights and repeating the step")
@@ -161,7 +166,7 @@ class Engine:
 
     def _adopt(self, job: Job, work: Workload, plan: Plan) -> None:
         self._plans[work] = plan
-        self._summary = job.describe(work, plan)
+        self._summary = "; ".join(job.facts(work, plan).values())
         logger.info("h3lean: %s", self._summary)
 
 

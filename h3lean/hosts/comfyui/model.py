@@ -29,6 +29,7 @@ from .attention import users_attention
 from .forward import LeanForward, has_block_patches, has_foreign_attention, keeps_host_block
 from .layers import attention_layers, mlp_layers
 from .memory import ComfyHost
+from .report import RunReport
 
 KEY = "h3lean"
 PICTURES = ("cond", "ref_img", "video")
@@ -62,8 +63,13 @@ def make_lean(patcher: Any, **changes: Any) -> Any:
 class LeanModel:
     def __init__(self, settings: Settings) -> None:
         self.engine = make_engine(settings)
+        self.report = RunReport(self.engine)
 
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.report.run():
+            return self._sample(executor, *args, **kwargs)
+
+    def _sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         """Around a whole run: refuse what cannot run, and tell the host what to leave free when it loads weights."""
         guider, shapes = executor.class_obj, kwargs.get("latent_shapes")
         if shapes is None:  # a custom guider; each step still plans for itself
@@ -71,7 +77,6 @@ class LeanModel:
         patcher = guider.model_patcher
         if len(shapes) < 2 and type(patcher.model) is comfy.model_base.MiniMaxH3:  # the image model needs no audio
             raise UnsupportedError("H3 samples audio and video together, but this latent holds only one stream.")
-        self.engine.start_run()
         layouts = [
             _layout(cond.get("cross_attn"), shapes, cond.get("minimax_keyframes"), cond.get("minimax_refs"))
             for conds in guider.conds.values()
@@ -118,9 +123,12 @@ class LeanModel:
             with LeanForward(schedule, choice, keep_spread).installed(model.diffusion_model, _guest_blocks(patcher)):
                 return host_forward()
 
-        denoised = self.engine.run(job, ComfyHost(patcher), forward)
-        when = f"at step {step_at(level, levels) + 1} of {len(levels) - 1}" if levels else f"at sigma {level:.4g}"
-        require_finite(dict(zip(("video", "audio"), comfy.utils.unpack_latents(denoised, shapes), strict=False)), when)
+        step = step_at(level, levels) + 1 if levels else level
+        when = f"at step {step} of {len(levels) - 1}" if levels else f"at sigma {level:.4g}"
+        with self.report.forward(step, patcher, job, choice, options):
+            denoised = self.engine.run(job, ComfyHost(patcher), forward)
+            streams = comfy.utils.unpack_latents(denoised, shapes)
+            require_finite(dict(zip(("video", "audio"), streams, strict=False)), when)  # which waits for the GPU
         return denoised
 
     def _job(self, patcher: Any, layout: Any, shapes: Any, options: dict[str, Any]) -> tuple[Job, AttentionChoice]:
