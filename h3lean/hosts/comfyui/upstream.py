@@ -95,8 +95,8 @@ class Survey:
         sources = {name: await self.of_link(link) for name, link in sorted(links(node).items())}
         doubt = next((source.doubt for source in sources.values() if source.doubt), None)
         is_list = not getattr(class_of(node), "INPUT_IS_LIST", False) and any(each.is_list for each in sources.values())
-        # Our nodes use this hook to be run again, and only the loader to report a change.
-        silent = environment.is_ours(class_of(node)) and kind != "H3LeanLoadLatent"
+        # Our nodes use this hook to be run again, and only the loaders to report a change.
+        silent = environment.is_ours(class_of(node)) and kind not in ("H3LeanLoadLatent", "H3Pass1CheckpointLoad")
         fingerprint = False if silent else await self.changes.get(node_id)
         references = list(named_files.references(values))
         state: list[Any] = []

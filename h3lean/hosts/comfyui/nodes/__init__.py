@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
-from . import checkpoints, decoding, sampling
+from . import checkpoints, decoding, replaced, sampling
+
+NODES = [*sampling.NODES, *decoding.NODES, *checkpoints.NODES]
 
 
 class H3LeanExtension(ComfyExtension):
@@ -12,4 +14,4 @@ class H3LeanExtension(ComfyExtension):
         checkpoints.watch_prompts()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [*sampling.NODES, *decoding.NODES, *checkpoints.NODES]
+        return [*NODES, *replaced.stand_ins()]
