@@ -1,6 +1,6 @@
 """Decoding in a real ComfyUI server, after a sample has filled a small card with streamed weights.
 
-    python -m benchmarks.decode_server COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json
+    python -m benchmarks.decode_server COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json [PART ...]
 
 The flags are those of Comfy-Org/ComfyUI#15453. It writes 33 GB of random weights to SCRATCH_FOLDER.
 """
@@ -24,13 +24,13 @@ from .full_size import write_models
 from .record import Card, Results
 
 
-def graph(clip: Clip, ending: str, model: str | None = "full", vae: str = "fp16") -> Graph:
-    """One sampling step, or none, and an `ending`: stock, barrier, lean or file."""
+def graph(clip: Clip, ending: str, model: str | None = "full", vae: str = "fp16", stock_sampler: bool = False) -> Graph:
+    """One lean step, two stock ones or none, and an `ending`: stock, barrier, lean or file."""
     nodes = Graph()
     add = nodes.add
     samples = nodes.empty(clip)
     if model:
-        samples = nodes.sample(model, lean(), samples, 1)
+        samples = nodes.sample(model, [], samples, 2) if stock_sampler else nodes.sample(model, lean(), samples, 1)
     vaes = [add("ProbeVAELoader", vae_name=f"{name}.safetensors") for name in (vae, "audio")]
     if ending == "file":
         video = add("H3LeanDecodeVideo", samples=samples, vae=vaes[0], audio_vae=vaes[1])
@@ -42,6 +42,27 @@ def graph(clip: Clip, ending: str, model: str | None = "full", vae: str = "fp16"
         chosen = add("H3LeanVAE", vae=loaded, device="default") if ending == "lean" else loaded
         add("PreviewAny", source=add(decoder, samples=samples, vae=chosen))
     return nodes
+
+
+# Each part runs in a fresh server. It is the first decode after a stock sampler that fails without us.
+PARTS = {
+    "session": {
+        **{f"to file, 1344x768x{n}": graph(Clip(1344, 768, n), "file", None, "int8") for n in (22, 124, 362)},
+        **{
+            f"15.5 GiB, {frames} frames, lean, run {run + 1}": graph(Clip(864, 480, frames), "lean")
+            for run, frames in enumerate(5 * (243, 362))
+        },
+        "15.5 GiB, 22 frames, barrier": graph(Clip(864, 480, 22), "barrier"),
+    },
+    **{
+        ending: {f"15.5 GiB, first decode, {ending}": graph(Clip(864, 480, 243), ending, stock_sampler=True)}
+        for ending in ("stock", "lean")
+    },
+    "small": {
+        "4 GiB, 243 frames, lean": graph(Clip(864, 480, 243), "lean"),
+        "4 GiB, 362 frames, to file": graph(Clip(864, 480, 362), "file", None),
+    },
+}
 
 
 def watch(server: Server, nodes: Graph) -> dict[str, Any]:
@@ -62,27 +83,16 @@ def watch(server: Server, nodes: Graph) -> dict[str, Any]:
     }
 
 
-def main(comfyui: Path, base: Path, output: Path) -> None:
+def main(comfyui: Path, base: Path, output: Path, parts: list[str]) -> None:
     write_models(base)
     results, card = Results(output), Card()
-
-    def record(name: str, nodes: Graph) -> None:
-        results[name] = watch(server, nodes)
-
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    card.leave(15.5)
-    with serve(comfyui, base, "--fast", "--reserve-vram", "1.5") as server:
-        for frames in (22, 124, 362):
-            record(f"to file, 1344x768x{frames}", graph(Clip(1344, 768, frames), "file", None, "int8"))
-        for run, frames in enumerate(5 * (243, 362)):
-            record(f"15.5 GiB, {frames} frames, lean, run {run + 1}", graph(Clip(864, 480, frames), "lean"))
-        record("15.5 GiB, 243 frames, stock", graph(Clip(864, 480, 243), "stock"))
-        record("15.5 GiB, 22 frames, barrier", graph(Clip(864, 480, 22), "barrier"))
-        server.unload()
-        card.leave(4)
-        record("4 GiB, 243 frames, lean", graph(Clip(864, 480, 243), "lean"))
-        record("4 GiB, 362 frames, to file", graph(Clip(864, 480, 362), "file"))
+    for part in parts or PARTS:
+        card.leave(4 if part == "small" else 15.5)
+        with serve(comfyui, base, "--fast", "--reserve-vram", "1.5") as server:
+            for name, nodes in PARTS[part].items():
+                results[name] = watch(server, nodes)
 
 
 if __name__ == "__main__":
-    main(*(Path(argument).resolve() for argument in sys.argv[1:]))
+    main(*(Path(argument).resolve() for argument in sys.argv[1:4]), sys.argv[4:])

@@ -45,8 +45,10 @@ class Clip:
 
     @classmethod
     def of_latent(cls, frames: int, height: int, width: int) -> Clip:
-        steps = max(0, (frames - FIRST_LATENTS) // LATENT_STEP)
-        return cls(width * PIXELS_PER_LATENT, height * PIXELS_PER_LATENT, FIRST_FRAMES + steps * FRAME_STEP)
+        # A latent holds four frames, but the first of every five holds one.
+        return cls(
+            width * PIXELS_PER_LATENT, height * PIXELS_PER_LATENT, 4 * frames - 3 * ceil_div(frames, LATENT_STEP)
+        )
 
     @property
     def _steps(self) -> int:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import __version__
 from ..errors import CheckpointError
-from ..geometry import AUDIO_CHANNELS, FRAME_STEP, LATENT_STEP, PIXELS_PER_LATENT, VIDEO_CHANNELS, Clip
+from ..geometry import AUDIO_CHANNELS, FRAME_STEP, VIDEO_CHANNELS, Clip
 from . import container, tree
 from .names import MOST_FRAMES, SEGMENTS
 
@@ -46,9 +46,7 @@ class Latent:
 
     @property
     def clip(self) -> Clip:
-        steps, rest = divmod(self.video.shape[2], LATENT_STEP)
-        frames = steps * FRAME_STEP + max(0, 4 * rest - 3)  # a step's first latent is one frame, the others four
-        return Clip(self.video.shape[4] * PIXELS_PER_LATENT, self.video.shape[3] * PIXELS_PER_LATENT, frames)
+        return Clip.of_latent(*self.video.shape[2:])
 
     @property
     def tensors(self) -> dict[str, Tensor]:

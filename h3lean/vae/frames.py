@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+
+from ..errors import NonFiniteError
 
 
 class Sink(Protocol):
@@ -41,8 +44,10 @@ def delivery(sink: Sink, device: torch.device) -> Iterator[Deliver]:
     delivered = 0
 
     @torch.inference_mode()
-    def write(frames: Tensor, staging: Tensor) -> None:
+    def write(frames: Tensor, staging: Tensor, total: Tensor) -> None:
         with torch.cuda.stream(side):
+            if math.isnan(total):
+                raise NonFiniteError("The VAE produced NaN. Its file may be damaged; otherwise try float32.")
             for frame in frames:
                 sink.write(staging.copy_(frame))
 
@@ -52,12 +57,12 @@ def delivery(sink: Sink, device: torch.device) -> Iterator[Deliver]:
             return
         if pending:
             pending.result()
-        prepared = sink.prepare(frames)
+        prepared, total = sink.prepare(frames), frames.sum()
         # A copy to pageable memory would hold up the other thread's launches.
         staging = torch.empty_like(prepared[0], device="cpu", pin_memory=side is not None)
         if side:
             side.wait_stream(torch.cuda.current_stream(device))
-        pending = thread.submit(write, prepared if side else prepared.cpu(), staging)
+        pending = thread.submit(write, prepared if side else prepared.cpu(), staging, total)
         delivered = start + len(prepared)
 
     with ThreadPoolExecutor(1, "h3lean") as thread:

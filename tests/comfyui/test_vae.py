@@ -148,6 +148,19 @@ def test_a_decode_that_cannot_fit_says_so_and_keeps_the_latent(vae, monkeypatch,
     assert len([path for path in (tmp_path / "output").rglob("*") if path.is_file()]) == 1
 
 
+def test_a_failed_audio_decode_or_nan_frames_keep_the_whole_latent(vae, audio_vae, monkeypatch):
+    from comfy_extras.nodes_audio import vae_decode_audio
+
+    fail_at(monkeypatch, audio_vae.first_stage_model.decoder, range(100))
+    with pytest.raises(DoesNotFitError, match="The latent is saved"):
+        vae_decode_audio(lean(audio_vae), latent(Clip(32, 32, 5)))
+    with (
+        vae.first_stage_model.decoder.proj_out.register_forward_hook(lambda _, __, y: y * torch.nan),
+        pytest.raises(NonFiniteError, match=r"(?s)produced NaN.*The latent is saved"),
+    ):
+        to_file(latent(Clip(32, 32, 5)), vae)
+
+
 def test_an_unknown_decoder_is_still_recovered(vae, monkeypatch):
     decoder, z = vae.first_stage_model.decoder, randn(*SEVERAL_TILES)
     expected = vae.decode(z)

@@ -55,11 +55,11 @@ def _save(video: Tensor, audio: Tensor | None, cause: str) -> str:
     )
 
 
-def _whole_latent(video: Tensor) -> dict[str, Any] | None:
-    """A stock decode node hands its VAE the video alone, but still holds the audio and the masks."""
+def _whole_latent(stream: Tensor) -> dict[str, Any] | None:
+    """A stock decode node hands its VAE one stream alone, but still holds the other and the masks."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         for value in frame.f_locals.values():
             samples = value.get("samples") if type(value) is dict else None
-            if isinstance(samples, NestedTensor) and samples.unbind()[0] is video:
+            if isinstance(samples, NestedTensor) and any(each is stream for each in samples.unbind()):
                 return value
     return None

@@ -78,16 +78,16 @@ class LeanVae:
     kernels, devices = "auto", "disabled"
 
     def decode(self: Any, samples_in: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        kind, model = kind_of(self), self.first_stage_model
-        require_latent(samples_in, kind)
-        with ExitStack() as stack:
-            if kind == "video":
-                stack.enter_context(rescued(samples_in))
+        model = self.first_stage_model
+        require_latent(samples_in, kind_of(self))
+        with rescued(samples_in):
             if is_streaming(self) and management.is_device_cpu(self.output_device):
                 require_system_memory(model.decode_output_shape(samples_in.shape), self.vae_output_dtype())
-            decode = stack.enter_context(decoding(self, samples_in.shape))
-            stack.enter_context(replaced(model, "decode", functools.partial(_into_tensor, decode)))
-            return super().decode(samples_in, *args, **kwargs)  # type: ignore[misc]
+            with (
+                decoding(self, samples_in.shape) as decode,
+                replaced(model, "decode", functools.partial(_into_tensor, decode)),
+            ):
+                return super().decode(samples_in, *args, **kwargs)  # type: ignore[misc]
 
     def encode(self: Any, pixel_samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         shape = tuple(pixel_samples.movedim(-1, 1).shape)

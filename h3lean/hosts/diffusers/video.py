@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...geometry import FIRST_LATENTS, FRAME_STEP, LATENT_STEP, PIXELS_PER_LATENT, ceil_div
+from ...geometry import FIRST_LATENTS, FRAME_STEP, LATENT_STEP, Clip, ceil_div
 from ...vae.frames import delivery
 from ...vae.latents import require_latent
 from ...vae.mp4 import mp4_file, soundtrack
@@ -22,10 +22,8 @@ PIXEL_MEAN, PIXEL_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet
 def decode_to_file(vae: Any, audio_vae: Any, video_latent: Tensor, audio_latent: Tensor | None, path: Path) -> int:
     """The latents are normalised, as samplers return them. A batch plays in turn. Returns the number of frames."""
     require_latent(video_latent, "video")
-    latents, height, width = video_latent.shape[2:]
-    # A latent holds four frames, but the first of every five holds one.
-    frames = 4 * latents - 3 * ceil_div(latents, LATENT_STEP)
-    sound = None
+    size = Clip.of_latent(*video_latent.shape[2:])
+    frames, sound = size.frames, None
     if audio_vae is not None and audio_latent is not None:
         require_latent(audio_latent, "audio")
         channels = _restored(audio_latent.transpose(1, 2).flatten(0, 1), audio_vae, audio_vae.dec_in_proj)
@@ -33,7 +31,7 @@ def decode_to_file(vae: Any, audio_vae: Any, video_latent: Tensor, audio_latent:
 
     video = _restored(video_latent, vae, vae.post_quant_conv)
     with (
-        mp4_file(path, width * PIXELS_PER_LATENT, height * PIXELS_PER_LATENT, sound) as sink,
+        mp4_file(path, size.width, size.height, sound) as sink,
         delivery(sink, video.device) as deliver,
         getattr(vae, "h3lean", LeanVae()).decoding(vae, video) as recovery,
     ):
