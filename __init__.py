@@ -1,5 +1,7 @@
 """ComfyUI's entry point."""
 
+WEB_DIRECTORY = "web"
+
 
 async def comfy_entrypoint() -> object:
     # Deferred, because pytest also imports this file, outside any package.
