@@ -1,0 +1,94 @@
+"""ComfyUI's real frontend in headless Chromium."""
+
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from installed import installed
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-gpu"]
+
+
+@contextmanager
+def browsing(comfyui, base):
+    frontend = pytest.importorskip("comfyui_frontend_package", reason="needs ComfyUI's frontend package")
+    playwright = pytest.importorskip("playwright.sync_api", reason='needs Playwright: pip install ".[browser]"')
+    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not chromium:
+        pytest.skip("needs Chromium on the PATH")
+    static = str(Path(frontend.__file__).with_name("static"))
+    with installed(comfyui, base, "--front-end-root", static) as server, playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium, args=QUIET)
+        yield Frontend(server, browser.new_page(viewport={"width": 1900, "height": 1000}))
+
+
+class Frontend:
+    def __init__(self, server, page):
+        self.server, self.page, self.errors = server, page, []
+        page.set_default_timeout(60_000)
+        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        self.start("en")
+
+    def start(self, language):
+        settings = {"Comfy.TutorialCompleted": True, "Comfy.Locale": language, "Comfy.Minimap.Visible": False}
+        self.server.request("/settings", {**settings, "Comfy.Workflow.Persist": False})
+        self.page.goto(self.server.url)
+        self.page.wait_for_function("window.app?.vueAppReady && !!window.LiteGraph?.registered_node_types.H3LeanModel")
+        self.page.wait_for_function("!!app.extensionManager.workflow.activeWorkflow && !app.extensionManager.spinner")
+
+    def open(self, workflow):
+        self.page.evaluate("async workflow => { await app.loadGraphData(workflow) }", workflow)
+
+    def missing_nodes(self):
+        return self.page.evaluate(
+            "app.graph.nodes.filter(node => !LiteGraph.registered_node_types[node.type]).map(node => node.type)"
+        )
+
+    def widgets(self, kind):
+        """Those of the first node of that type."""
+        return self.page.evaluate(
+            """kind => Object.fromEntries(
+                app.graph.findNodesByType(kind)[0].widgets.map(widget => [widget.name, widget.value]))""",
+            kind,
+        )
+
+    def show_help(self, kind):
+        """Returns the node's title."""
+        title, (x, y) = self.page.evaluate(
+            """kind => {
+                const [node] = app.graph.findNodesByType(kind)
+                return [node.title, app.canvasPosToClientPos([node.pos[0] + 200, node.pos[1] - 15])]
+            }""",
+            kind,
+        )
+        self.page.mouse.click(x, y)
+        self.page.get_by_test_id("info-button").click()
+        return title
+
+    def set_everywhere(self, **values):
+        self.page.evaluate(
+            """values => app.graph.nodes.flatMap(node => node.widgets ?? [])
+                .filter(widget => typeof widget.value === typeof values[widget.name])
+                .forEach(widget => widget.value = values[widget.name])""",
+            values,
+        )
+
+    def run(self):
+        """Presses Run. Returns the types of the nodes whose progress the page was told of."""
+        self.page.evaluate(
+            """() => {
+                window.listening?.abort()
+                const {signal} = window.listening = new AbortController()
+                const run = window.run = {progress: []}
+                const on = (event, handler) => app.api.addEventListener(event, handler, {signal})
+                on("progress", ({detail}) => run.progress.push(app.graph.getNodeById(detail.node)?.type))
+                on("execution_success", () => run.end = "success")
+                on("execution_error", ({detail}) => run.end = detail.exception_message)
+            }"""
+        )
+        with self.page.expect_response(lambda reply: reply.url.endswith("/prompt") and reply.request.post_data) as sent:
+            self.page.get_by_test_id("queue-button").click()
+        assert sent.value.ok, sent.value.text()
+        assert self.page.wait_for_function("run.end").json_value() == "success"
+        return set(self.page.evaluate("run.progress"))

@@ -1,0 +1,130 @@
+"""The examples and other packs' workflows in the real frontend. Each test leaves a screenshot in its tmp_path."""
+
+import json
+
+import pytest
+from browser import browsing
+from installed import EXAMPLES, REPOSITORY
+from support import frames_of
+
+SMALL = {"width": 256, "height": 256, "length": 39, "steps": 3, "min_tokens": 0}
+MODEL_NODES = {"sparse_attention": "H3LeanSparse", "several_gpus": "H3LeanMultiGPU"}
+REPORT, STAR7 = "$$node-text-preview", "MiniMaxH3ActivationChunkStar7"
+
+
+@pytest.fixture(scope="module")
+def session(comfyui, tmp_path_factory):
+    with browsing(comfyui, tmp_path_factory.mktemp("browser")) as frontend:
+        yield frontend
+
+
+@pytest.fixture
+def frontend(session, tmp_path):
+    session.errors.clear()
+    yield session
+    session.page.screenshot(path=tmp_path / "screenshot.png")
+    assert session.errors == []
+
+
+def example(name):
+    return json.loads((REPOSITORY / "example_workflows" / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def videos(frontend):
+    return set((frontend.server.log.parent / "output").glob("video/*.mp4"))
+
+
+def test_the_examples_are_offered_as_templates(frontend):
+    assert sorted(frontend.server.request("/workflow_templates")["h3lean"]) == [path.stem for path in EXAMPLES]
+    for path in EXAMPLES:
+        assert frontend.page.request.get(f"{frontend.server.url}/api/workflow_templates/h3lean/{path.stem}.jpg").ok
+
+
+@pytest.mark.parametrize("name", [path.stem for path in EXAMPLES])
+def test_an_example_runs_and_shows_its_report_and_progress(frontend, name):
+    before, workflow = videos(frontend), example(name)
+    frontend.open(workflow)
+    assert frontend.missing_nodes() == []
+    frontend.set_everywhere(**SMALL)
+    assert frontend.run() >= {"SamplerCustomAdvanced", "H3LeanDecodeVideo"}
+
+    report = frontend.widgets(MODEL_NODES.get(name, "H3LeanModel"))[REPORT]
+    assert "256x256x39: 3 steps" in report
+    assert ("sol at 15%" in report) == (name == "sparse_attention")
+    frontend.page.get_by_text("s a step").wait_for()
+    saves = sum(node["type"] == "SaveVideo" for node in workflow["nodes"])
+    assert [frames_of(path).shape for path in videos(frontend) - before] == [(39, 256, 256, 3)] * saves
+
+
+def with_node(node_id, values, **more):
+    """An example with that node in the place of ours."""
+    workflow = example("image_to_video")
+    node = next(node for node in workflow["nodes"] if node["type"] == "H3LeanModel")
+    node.update(type=node_id, widgets_values=values, properties={}, **more)
+    return workflow
+
+
+FIRST = {"chunk_tokens": 1024, "auto_halve_on_oom": False, "verbose": True, "mlp_chunk_tokens": 2048}
+LAST = {"disable_dynamic_prefetch": "auto", "reuse_mlp_weights": False, "attention_backend": "sla_sm80+_all_int8"}
+
+
+@pytest.mark.parametrize("middle", [[512], [512, 256]], ids=["eight", "nine"])
+def test_star7s_values_open_in_their_widgets(frontend, middle):
+    frontend.open(with_node(STAR7, [*FIRST.values(), *middle, *LAST.values()]))
+    assert frontend.missing_nodes() == []
+    assert frontend.widgets(STAR7) == {**FIRST, "qkv_chunk_tokens": 512, **LAST}
+
+
+def test_seven_values_open_in_their_widgets_by_name(frontend):
+    workflow = with_node(STAR7, [*FIRST.values(), *LAST.values()], widgets_values_named={**FIRST, **LAST})
+    by_name = "on => app.extensionManager.setting.set('Comfy.Workflow.NamedValuesRestore', on)"
+    frontend.page.evaluate(by_name, True)
+    frontend.open(workflow)
+    frontend.page.evaluate(by_name, False)
+    assert frontend.widgets(STAR7) == {**FIRST, "qkv_chunk_tokens": "", **LAST}
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [[True], [512, "实验功能已移除"], [512, 256, "auto"], ["off", 512], ["关闭", 512, 256]],
+    ids=["seven", "eight", "nine", "eight in the schema's order", "nine in the schema's order"],
+)
+def test_each_layout_of_star7_runs_with_its_backend(frontend, middle):
+    frontend.open(with_node(STAR7, [*FIRST.values(), *middle, True, "sla_sm75_all_int8"]))
+    frontend.set_everywhere(**{**SMALL, "steps": 1}, noise_seed=len(videos(frontend)))
+    frontend.run()
+    assert "sla at 15%" in frontend.widgets(STAR7)[REPORT]
+
+
+@pytest.mark.parametrize(
+    ("node_id", "widgets"),
+    [
+        ("MiniMaxH3AttentionParallel", {"devices": "3", "min_sequence_length": 4096}),
+        ("H3PinnedVAEDevice", {"device": "gpu:0"}),
+        ("H3Pass1CheckpointSave", {"filename_prefix": "片/甲", "segment_index": 3, "frames": 243}),
+        ("H3Pass1CheckpointLoad", {"filename_prefix": "片/甲", "segment_index": 3, "expected_frames": 243}),
+    ],
+)
+def test_the_other_packs_values_open_in_their_widgets(frontend, node_id, widgets):
+    node = {"id": 1, "type": node_id, "pos": [300, 300], "size": [400, 200], "widgets_values": [*widgets.values()]}
+    frontend.open({"nodes": [node], "links": [], "version": 0.4, "last_node_id": 1, "last_link_id": 0})
+    assert frontend.widgets(node_id) == widgets
+
+
+@pytest.mark.parametrize(
+    ("language", "title", "sentence"),
+    [("zh", "H3 Lean 模型", "保持默认设置即可"), ("en", "H3 Lean Model", "leave the defaults")],
+    ids=["zh", "en"],
+)
+def test_a_node_and_its_help_are_in_the_users_language(frontend, language, title, sentence):
+    frontend.start(language)
+    frontend.open(example("image_to_video"))
+    assert frontend.show_help("H3LeanModel") == title
+    frontend.page.get_by_text(sentence).wait_for()
+
+
+def test_a_stand_ins_help_says_what_it_runs_as(frontend):
+    frontend.start("en")
+    frontend.open(with_node("MiniMaxH3AttentionParallel", ["auto", 1]))
+    frontend.show_help("MiniMaxH3AttentionParallel")
+    frontend.page.get_by_text("runs as H3 Lean Multi-GPU").first.wait_for()
