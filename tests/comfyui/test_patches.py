@@ -211,3 +211,19 @@ def test_beside_a_pack_that_protects_float16(h3, monkeypatch):
             module.comfy_cast_weights = True
     for precision in ("auto", "fp16"):
         assert error(run(lean(model, precision=precision, **CUT)), exact) < 0.01
+
+
+def test_a_final_layer_with_more_arguments_gets_them(h3):
+    from h3lean.hosts.comfyui.forward import _final_layer
+
+    seen = []
+
+    class Newer(h3.FinalLayer):
+        def forward(self, x, t_emb, video_seg, audio_seg, sigma, sigmas, shifts):
+            seen.append((sigma, sigmas, shifts))
+            return x[slice(*video_seg[:2])], x[slice(*audio_seg[:2])]
+
+    x = torch.arange(5000.0)[:, None]
+    video, audio = _final_layer(Newer.__new__(Newer), x, None, (90, 5000, 0), (40, 90, 0), 0.5, None, shifts=(12, 3))
+    assert torch.equal(torch.cat([audio, video]), x[40:])
+    assert seen == [(0.5, None, (12, 3))] * 3
