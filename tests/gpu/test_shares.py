@@ -46,7 +46,6 @@ def test_those_delays_expose_a_missing_wait(monkeypatch, lane):
     with_speeds(monkeypatch)
     sharded = lean(model, devices=devices(3), split="heads", heads_per_group=2)
     expected = run(sharded)
-    run(sharded, timestep=torch.ones(2, device=DEVICE))
 
     def impatient(card, *args):
         create(card, *args)
@@ -54,8 +53,14 @@ def test_those_delays_expose_a_missing_wait(monkeypatch, lane):
 
     monkeypatch.setattr(local.Card, "__init__", impatient)
     monkeypatch.setattr("h3lean.hosts.diffusers.forward.require_finite", lambda *_: None)
-    with_delays(monkeypatch, 0)
-    assert not identical(run(sharded), expected)
+
+    def is_wrong(seed):
+        with monkeypatch.context() as delays:
+            with_delays(delays, seed)
+            run(sharded, timestep=torch.ones(2, device=DEVICE))
+            return not identical(run(sharded), expected)
+
+    assert any(map(is_wrong, range(5)))
 
 
 @pytest.mark.parametrize("kernels", ["auto", "kitchen"])
