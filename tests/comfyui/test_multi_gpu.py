@@ -115,10 +115,12 @@ def test_an_attention_override_runs_on_every_share(model):
     model.model_options["transformer_options"]["optimized_attention_override"] = lambda attend, *args, **kwargs: (
         heads.append(args[3]) or attend(*args, **kwargs)
     )
-    expected = sample(lean(model))
+    model = lean(model, heads_per_group=2)  # for so few tokens, the host picks its kernel by the size of a call
+    expected = sample(model)
     heads.clear()
-    assert identical(sample(multi_gpu(model)), expected)
-    assert sum(heads) == 2 * 10 and len(heads) >= 2 * 3
+    assert identical(sample(sharded := multi_gpu(model)), expected)
+    assert sum(heads) == 2 * 10
+    assert all(share.heads for share in engine(sharded).plan.shares)
 
 
 def test_cancel_stops_all_shares_within_a_round(model):
