@@ -83,7 +83,7 @@ def _fault(device: torch.device, cards: Sequence[torch.device], why_not: WhyNot)
         measure(device)
         return why_not(device)
     except RuntimeError as error:  # a card may be full, locked by another process, or too old for this torch
-        return f"failed: {str(error).splitlines()[0].split('. ')[0]}"
+        return "failed: " + str(error).partition("\n")[0].partition(". ")[0]
 
 
 def why_not_alike(platform: Platform, device: torch.device) -> str | None:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -55,6 +56,7 @@ def one_rank(backend):
     from support import identical
 
     from h3lean.geometry import Clip
+    from h3lean.parallel.worker import Worker
 
     model = int8_model()
     expected = run(lean(model))
@@ -78,6 +80,10 @@ def one_rank(backend):
         run(sharded, hidden_states=noise.to(expected[0].device))
     with pytest.raises(h3lean.UnsupportedError, match="differ in their clip"):
         run(lean(model, devices="distributed"), Clip(64, 32 + 32 * rank, 5))
+    with mock.patch.object(Worker, "project", side_effect=torch.OutOfMemoryError) as project:
+        with pytest.raises(torch.OutOfMemoryError):
+            run(sharded)
+        assert project.call_count == 1  # a retry would fall out of step with the other ranks
     distributed.destroy_process_group()
     print("rank agrees")
 
