@@ -48,7 +48,7 @@ class Mp4Sink:
     def prepare(self, frames: Tensor) -> Tensor:
         pictures = frames.new_empty(*frames.shape[1:], 3, dtype=torch.uint8)
         for picture, frame in zip(pictures, frames.permute(1, 2, 3, 0), strict=True):
-            picture.copy_(frame * 255)
+            picture.copy_((frame * 255).clamp_(0, 255))  # tiny VAEs overshoot
         return pictures
 
     def write(self, frame: Tensor) -> None:

@@ -1,6 +1,7 @@
 """H3 Lean VAE, the barrier and the decode to a file, on miniature VAEs in real ComfyUI."""
 
 import copy
+import inspect
 import itertools
 from dataclasses import replace
 from pathlib import Path
@@ -111,6 +112,14 @@ def test_the_original_is_unchanged_and_copies_stay_lean(vae, monkeypatch):
     assert sizes[2:] == [1] * 6
 
 
+def test_a_clone_stays_lean(vae):
+    original = lean(vae, kernels="no_triton")
+    clone = original.clone()
+    assert (type(clone), clone.kernels) == (type(original), "no_triton")
+    assert clone.patcher is not vae.patcher
+    assert clone.patcher.model is vae.first_stage_model
+
+
 @pytest.mark.parametrize(
     ("calls", "sizes"),
     [({1}, [3, 3, 3]), ({2}, [3, 3, 3]), ({2, 3}, [3, 3, 3, 1, 1, 1]), ({1, 2, 4}, [3, 3] + [1] * 8)],
@@ -177,6 +186,17 @@ def test_a_patched_block_or_layer_still_counts(vae):
         assert error(lean(vae).decode(z), vae.decode(z)) < 1e-4
 
 
+def test_blocks_that_the_host_fuses_itself_are_left_to_it(vae, monkeypatch, caplog):
+    from comfy.ldm.minimax.vae import FeedForward
+
+    later = inspect.signature(lambda self, x, pre_norm, residual, residual_scale: None)
+    monkeypatch.setattr(FeedForward.forward, "__signature__", later, raising=False)
+    z = randn(1, 24, 2, 2, 18)
+    with caplog.at_level("INFO"):
+        assert error(lean(vae).decode(z), vae.decode(z)) < 1e-4
+    assert "2 blocks through the host's own code" in caplog.text
+
+
 def test_encoding_is_recovered(vae, monkeypatch):
     pixels = randn(18, 32, 272, 3).sigmoid().cpu()
     expected = lean(vae).encode(pixels)
@@ -197,6 +217,28 @@ def test_the_fused_encoder_equals_stock(vae, frames, monkeypatch):
     pixels = randn(frames, 32, 64, 3).sigmoid().cpu()
     assert error(lean(vae).encode(pixels), vae.encode(pixels)) < 2e-3
     assert len(calls) == 16
+
+
+def test_the_fused_encoder_keeps_the_hosts_workaround_for_cudnn(monkeypatch):
+    import comfy.ops
+
+    from h3lean.hosts.comfyui import encoder
+
+    calls = []
+
+    def cudnn(x, weight, padding, stride, *_, **__):
+        calls.append(weight.shape)
+        return torch.conv3d(x.float(), weight.float(), None, stride, padding).half()
+
+    monkeypatch.setattr(comfy.ops, "NVIDIA_MEMORY_CONV_BUG_WORKAROUND", True)
+    monkeypatch.setattr(torch, "cudnn_convolution", cudnn)
+    monkeypatch.setattr(encoder, "norm_and_pad", norm_and_pad_torch)
+    monkeypatch.setattr(encoder.Platform, "why_no_triton", lambda _: None)
+    vae, pixels = load_vae(tensors("fp16"), dtype=torch.float16), randn(1, 32, 32, 3).sigmoid().cpu()
+    expected, stock_calls = vae.encode(pixels), sorted(calls)
+    calls.clear()
+    assert error(lean(vae).encode(pixels), expected) < 1e-2
+    assert sorted(calls) == stock_calls != []
 
 
 def test_audio_is_recovered(audio_vae, monkeypatch):
@@ -243,6 +285,18 @@ def test_frames_that_exceed_system_ram_are_refused_first(vae, monkeypatch):
         lean(vae).decode(torch.zeros(Clip(1344, 768, 362).video_shape))
 
 
+def test_swap_that_windows_cannot_report_refuses_nothing(vae, monkeypatch):
+    import psutil
+
+    def swap_memory():
+        raise RuntimeError("PdhAddEnglishCounterW failed. Performance counters may be disabled.")
+
+    memory = psutil.virtual_memory()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=1000))
+    monkeypatch.setattr(psutil, "swap_memory", swap_memory)
+    assert lean(vae).decode(randn(1, 24, 2, 2, 2)).shape == (1, 5, 32, 32, 3)
+
+
 @pytest.mark.parametrize("clip", [Clip(288, 64, 39), Clip(32, 32, 5)], ids=str)
 def test_the_file_matches_the_stock_nodes(vae, audio_vae, clip, tmp_path):
     from comfy_api.latest import InputImpl, Types
@@ -282,6 +336,19 @@ def test_a_variant_that_cannot_stream_still_gives_a_file(vae, monkeypatch):
     expected = frames_of(to_file(samples, vae, crf=0).get_stream_source())
     monkeypatch.setattr(type(vae.first_stage_model), "comfy_has_chunked_io", False)
     assert torch.equal(frames_of(to_file(samples, vae, crf=0).get_stream_source()), expected)
+
+
+def test_a_tiny_vae_that_overshoots_is_clipped_as_by_save_video():
+    import comfy.sd
+    from comfy.taesd.taehv import TAEHV
+
+    stored = {name: torch.zeros_like(value) for name, value in TAEHV(24).state_dict().items()}
+    biases = stored["decoder.22.bias"].view(3, -1)
+    biases[0], biases[1:] = 1.1, -0.1
+    tiny = comfy.sd.VAE(sd=stored, dtype=torch.float32)
+    with av.open(to_file(latent(Clip(32, 32, 5)), tiny).get_stream_source()) as container:
+        picture = next(container.decode(video=0)).to_ndarray(format="rgb24")
+    assert picture.mean((0, 1)) == pytest.approx([255, 0, 0], abs=4)
 
 
 def test_progress_is_shown_and_a_cancel_leaves_no_file(vae, monkeypatch, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ def lean_decoder(
     blocks = {each: _block(each, device, dtype) for each in decoder.transformer_blocks if _is_plain(each)}
     platform = Platform(device, dtype, kernels, usual_heads=len(decoder.pos_embed.inv_freq) == 8)
     # Later releases fold the norms and residuals into comfy-kitchen's products themselves, but only on one card.
-    only_fused = hasattr(h3.TransformerBlock, "post_attention") and not shared
+    only_fused = "residual" in inspect.signature(h3.FeedForward.forward).parameters and not shared
     return LeanDecoder(decoder, blocks, platform, only_fused)
 
 

@@ -11,7 +11,6 @@ import comfy.ops
 import torch
 from comfy.ldm.minimax import vae as h3
 from torch import Tensor
-from torch.nn import functional
 
 from ...kernels.padding import GROUPS, GroupNorm, norm_and_pad
 from ...kernels.support import Platform
@@ -21,7 +20,8 @@ from ..modules import is_patched, replaced
 @contextmanager
 def fused_encoder(model: Any, platform: Platform) -> Iterator[None]:
     with ExitStack() as stack:
-        if not hasattr(h3, "_fused_norm_pad") and not platform.why_no_triton():
+        # Only cuDNN gains from channels that come last.
+        if not (hasattr(h3, "_fused_norm_pad") or torch.version.hip or platform.why_no_triton()):
             for module in filter(_is_plain, model.modules()):
                 stack.enter_context(replaced(module, "forward", functools.partial(FORWARDS[type(module)], module)))
         yield
@@ -49,7 +49,7 @@ def _convolve(conv: Any, x: Tensor, norm: Any = None, before: int = 1) -> Tensor
         x = norm_and_pad(x, norm and GroupNorm(weight, bias, norm.eps), before, front)
     with comfy.ops.CastBiasWeightContext(conv, x, offloadable=True) as (weight, bias):
         taps = weight[:, :, 2 - front :].contiguous(memory_format=torch.channels_last_3d)
-        return functional.conv3d(x, taps, bias, conv.stride)
+        return conv._conv_forward(x, taps, bias)  # which avoids a memory fault of torch 2.9 and 2.10
 
 
 FORWARDS = {h3.ResnetBlock3D: _resnet, h3.Downsample3D: _downsample}

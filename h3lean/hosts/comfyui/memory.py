@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import comfy.model_management as management
@@ -134,7 +135,9 @@ def require_system_memory(shape: Sequence[int], dtype: torch.dtype) -> None:
 
     def shortfall() -> int:
         beyond_ram = needed - psutil.virtual_memory().available
-        return beyond_ram - psutil.swap_memory().free if beyond_ram > 0 else 0
+        with suppress(RuntimeError):  # Windows reports no swap while its performance counters are off
+            return beyond_ram - psutil.swap_memory().free if beyond_ram > 0 else 0
+        return 0
 
     for patcher in filter(None, reversed(management.loaded_models())):
         if shortfall() > 0:

@@ -77,6 +77,12 @@ class LeanVae:
 
     kernels, devices = "auto", "disabled"
 
+    def clone(self: Any) -> Any:
+        """The host's own, in later releases, builds a stock VAE."""
+        clone = copy.copy(self)
+        clone.patcher = self.patcher.clone()
+        return clone
+
     def decode(self: Any, samples_in: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         model = self.first_stage_model
         require_latent(samples_in, kind_of(self))
