@@ -9,6 +9,7 @@ import torch
 from support import frames_of
 
 from h3lean.cli.main import main, parser
+from h3lean.cli.modes import chosen
 from h3lean.geometry import Clip
 
 
@@ -35,6 +36,14 @@ def test_a_bad_clip_is_explained(text, message, capsys):
     with pytest.raises(SystemExit):
         main(["bench", "--clips", text])
     assert message in capsys.readouterr().err
+
+
+def test_devices_add_a_run_on_several_cards_to_each_of_our_modes():
+    arguments = parser().parse_args(["bench", "--modes", "stock", "int8", "--devices", "0, 2"])
+    modes = chosen(arguments.modes, arguments.devices)
+    assert list(modes) == ["stock", "int8", "int8-multi"]
+    assert (modes["int8-multi"].baseline, modes["int8-multi"].settings.devices) == ("int8", "cuda:0,cuda:2")
+    assert list(chosen(arguments.modes, parser().parse_args(["bench"]).devices)) == ["stock", "int8"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

@@ -34,7 +34,7 @@ def run(
     weights: str,
     error: bool,
     json: Path | None,
-    devices: str = "disabled",
+    devices: str,
 ) -> None:
     if not torch.cuda.is_available():
         raise UnsupportedError("bench needs a GPU, and torch sees none. `h3lean demo` runs anywhere.")

@@ -99,6 +99,12 @@ def parser() -> argparse.ArgumentParser:
         metavar="MODE",
         help=f"default: stock lean lowest. Any of: {', '.join(MODES)}, all",
     )
+    bench.add_argument(
+        "--devices",
+        default="disabled",
+        metavar="CARDS",
+        help="also run each of our modes on several cards, and compare the results: auto, a number, or a list like 0,2",
+    )
     bench.add_argument("--blocks", type=count, default=2, help="default: 2; the real model has 50")
     bench.add_argument("--steps", type=count, default=3, help="timed steps, of which the median counts (default: 3)")
     bench.add_argument("--weights", choices=["int8", "bf16"], default="int8", help="default: int8")
