@@ -46,5 +46,8 @@ def rotary(norms: Sequence[Any], matrices: Tensor, dtype: torch.dtype) -> Rotary
 
 
 def norm_weight(norm: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Read by normalising a constant, so that the host applies its LoRAs and offloading."""
+    weight = norm.weight
+    if type(weight) is torch.nn.Parameter and weight.device == device and not getattr(norm, "weight_function", None):
+        return weight.to(dtype)
+    # Read by normalising a constant, so that the host applies its LoRAs and offloading.
     return norm(torch.full((1, *norm.normalized_shape), 1024.0, device=device, dtype=dtype))[0]

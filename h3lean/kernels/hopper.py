@@ -40,6 +40,7 @@ def tiles(tensor: torch.Tensor, *block: int) -> Any:
     return TensorDescriptor.from_tensor(tensor, list(block), _shared_layout(block, tensor.dtype))
 
 
+@functools.cache
 def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 

@@ -31,7 +31,8 @@ def lend(module: Any, device: torch.device, dtype: torch.dtype, in_vae: bool = F
     """The VAE's blocks add biases, and return each weight before they borrow the next."""
     weight: Any = getattr(module, "weight", None)
     float_bytes = module.in_features * module.out_features * dtype.itemsize
-    if not _is_plain(module) or route_of(weight) is Route.OPAQUE or not (in_vae or module.bias is None):
+    route = route_of(weight)
+    if not _is_plain(module) or route is Route.OPAQUE or not (in_vae or module.bias is None):
         return Layer.opaque(module, weight, float_bytes)
 
     stays_quantized = _stays_quantized(module, dtype)
@@ -42,7 +43,7 @@ def lend(module: Any, device: torch.device, dtype: torch.dtype, in_vae: bool = F
         copy_bytes = float_bytes
     else:
         copy_bytes = weight.nbytes if off_device and not hasattr(module, "_v") else 0
-    route = route_of(weight) if stays_quantized else Route.WEIGHTS
+    route = route if stays_quantized else Route.WEIGHTS
     return Layer(lambda: _borrow(module, device, dtype, alone=in_vae), route, is_convrot(weight), copy_bytes)
 
 
@@ -91,7 +92,7 @@ def _borrow(module: Any, device: torch.device, dtype: torch.dtype, alone: bool) 
             weight = weight.dequantize()
         elif staged:
             weight = weight.clone()
-        linear = Linear(weight.to(dtype), quantize_input, bias)
+        linear = Linear(weight if weight.dtype == dtype else weight.to(dtype), quantize_input, bias)
         if not staged:
             yield linear
     if staged:

@@ -61,6 +61,9 @@ def make_lean(patcher: Any, **changes: Any) -> Any:
 
 
 class LeanModel:
+    # The layers as the planner sees them. A run keeps them: describing them takes a tenth of a small step.
+    _described: dict[Any, Any] | None = None
+
     def __init__(self, settings: Settings) -> None:
         self.engine = make_engine(settings)
         self.report = RunReport(self.engine)
@@ -87,7 +90,7 @@ class LeanModel:
         if patcher.get_callbacks(CallbacksMP.ON_PREPARE_STATE, "block_sparse_attention"):
             choice.yield_to("ComfyUI's Model Sparse Attention node")
         working_set = self.engine.working_set(job, ComfyHost(patcher).room())
-        with replaced(patcher.model, "memory_required", lambda *_, **__: working_set):
+        with replaced(patcher.model, "memory_required", lambda *_, **__: working_set), replaced(self, "_described", {}):
             return executor(*args, **kwargs)
 
     def apply_model(
@@ -143,9 +146,14 @@ class LeanModel:
         protected = [(start, stop) for start, stop, kind in layout.segments if kind not in PICTURES]
         choice = AttentionChoice(settings, kernels.platform, layout.seq_len, protected, self.engine.note)
         dtype, guest_values = kernels.platform.dtype, _guest_values(patcher, widths, options)
+        described = {} if self._described is None else self._described
+        if blocks not in described:
+            described[blocks] = [
+                (attention_layers(each.attn, device, dtype), mlp_layers(each.mlp, device, dtype)) for each in blocks
+            ]
         job = Job(
             layout.seq_len,
-            [(attention_layers(each.attn, device, dtype), mlp_layers(each.mlp, device, dtype)) for each in blocks],
+            described[blocks],
             kernels,
             choice.all(users_attention(each.attn, options, device) for each in blocks),
             guest_values * kernels.stream_dtype.itemsize,

@@ -77,11 +77,12 @@ def _decode(vae: Any, latent: Tensor) -> Tensor:
 def _is_plain(block: Any, device: torch.device, dtype: torch.dtype) -> bool:
     """Offloaded blocks, and those that rely on autocast, keep their own code."""
     attn = block.attn
+    parts = block, block.norm1, block.norm2, attn, attn.norm_q, attn.norm_k, block.ff, block.ff.net[0]
     return (
         type(block) is h3.MiniMaxH3VideoTransformerBlock
         and type(attn.processor) is h3.MiniMaxH3VideoAttnProcessor
         and users_attention(attn) is None
-        and not any(map(is_patched, (block, attn, attn.norm_q, attn.norm_k, block.ff, block.ff.net[0])))
+        and not any(map(is_patched, parts))
         and (attn.to_q.weight.device, attn.to_q.weight.dtype) == (device, dtype)
     )
 
