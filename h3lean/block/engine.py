@@ -130,6 +130,8 @@ class Engine:
         work = job.workload()
         plan = self._plans.get(work)
         if plan is None:
+            if self._plans:  # what the host cached for another length would count as used
+                host.abandon_forward()
             plan = self._choose(job, work, host.room())
             self._adopt(job, work, plan)
             host.make_room(_with_guests(work, plan))

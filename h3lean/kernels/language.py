@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,9 @@ try:
     import triton
     import triton.language as tl
 except ImportError:
+    triton = tl = None
+
+if triton and "do_not_specialize_on_alignment" not in inspect.signature(triton.jit).parameters:  # before 3.2
     triton = tl = None
 
 

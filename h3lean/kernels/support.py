@@ -84,7 +84,7 @@ def _sampler(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> Calla
 
 def _try_triton(device: torch.device, dtype: torch.dtype) -> None:
     _require(device.type == "cuda", f"the device is {device.type}")
-    _require(language.triton is not None, "Triton is not installed")
+    _require(language.triton is not None, "Triton 3.2 or newer is not installed")
     _require(torch.cuda.get_device_capability(device) >= (8, 0), "the card is older than RTX 30")
     sample = _sampler(device, dtype)
     x = sample(4, 256)
