@@ -48,11 +48,16 @@ class Platform:
     def _why_no_hopper(self, dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,)) -> str | None:
         if self.kernels != "auto":
             return f"kernels={self.kernels}"
-        if self.device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(self.device) != (9, 0):
+        if not _is_hopper(self.device):
             return "this is no Hopper card"
         if self.dtype not in dtypes:
             return f"the model computes in {self.dtype}"
         return self.why_no_triton() if self.usual_heads else "the model has unusual heads"
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 @functools.cache
