@@ -1,8 +1,10 @@
 """H3 Lean VAE, the barrier and the decode to a file, on miniature VAEs in real ComfyUI."""
 
 import copy
+import gc
 import inspect
 import itertools
+import weakref
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -168,6 +170,25 @@ def test_a_failed_audio_decode_or_nan_frames_keep_the_whole_latent(vae, audio_va
         pytest.raises(NonFiniteError, match=r"(?s)produced NaN.*The latent is saved"),
     ):
         to_file(latent(Clip(32, 32, 5)), vae)
+
+
+def test_no_dropped_model_vanishes_during_a_decode_or_outlives_it(vae):
+    import comfy.model_management as management
+    from comfy.model_patcher import ModelPatcher
+
+    others = [ModelPatcher(torch.nn.Linear(1, 1), vae.device, torch.device("cpu"))]
+    management.load_models_gpu(others)
+    dropped, alive = weakref.ref(others[0]), []
+
+    def drop(*_):
+        others.clear()
+        gc.collect()
+        alive.append(dropped() is not None)
+
+    with vae.first_stage_model.decoder.norm_out.register_forward_hook(drop):
+        lean(vae).decode(randn(1, 24, 2, 2, 2))
+    assert alive == [True]
+    assert dropped() is None
 
 
 def test_an_unknown_decoder_is_still_recovered(vae, monkeypatch):

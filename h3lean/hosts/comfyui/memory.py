@@ -24,6 +24,9 @@ class ComfyHost:
     def __init__(self, patcher: Any) -> None:
         self.patcher = patcher
         self.device = patcher.load_device
+        # A dropped VAE lingers in a reference cycle. Collected midway, it would
+        # vanish from the list of loaded models while we or the host walk through it.
+        self._kept_alive = management.loaded_models()
 
     def room(self) -> Room:
         free = management.get_free_memory(self.device)
