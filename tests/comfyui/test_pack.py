@@ -48,6 +48,12 @@ def test_the_help_pages_are_up_to_date():
         assert path.read_text(encoding="utf-8") == text, "run python -m tools.help_pages COMFYUI_FOLDER"
 
 
+def test_the_manual_names_every_input(schemas):
+    manual = "".join(path.read_text(encoding="utf-8") for path in (REPOSITORY / "docs").glob("*.md"))
+    widgets = [each.id for schema in schemas for each in schema.inputs if hasattr(each, "default")]
+    assert [name for name in [*widgets, *(each.node_id for each in schemas)] if f"`{name}`" not in manual] == []
+
+
 def test_comfyui_reads_the_registry_metadata():
     from comfy_config.config_parser import extract_node_configuration
 
