@@ -75,6 +75,7 @@ class Workload:
     processors: int = 132
     query_tile: int = TILE
     density: float = 1.0  # the share of keys that a query attends
+    folds_swiglu: bool = False  # the library's INT8 product takes the expansion as it is
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,8 @@ def _mlp_bytes(work: Workload, plan: Plan) -> int:
     }[work.mlp_route]
     if work.stream_itemsize > size:  # protected float16 multiplies in float32
         row += 2 * ffn * 4
+    elif work.folds_swiglu and work.mlp_route is Route.WEIGHTS:
+        row -= ffn * (size - 1)
     return min(work.tokens, plan.mlp_chunk + TILE) * row
 
 

@@ -53,9 +53,7 @@ def test_every_estimate_covers_the_measured_peak():
 
 
 @pytest.mark.parametrize(("name", "ratio"), list(measured_peaks()))
-def test_an_estimate_is_within_15_percent(name, ratio, request):
-    if name in ("int8 864x480x124 kitchen", "int8 864x480x124 no-triton"):
-        request.applymarker(pytest.mark.xfail(reason="17%: the planner allows for a SwiGLU that Kitchen fuses away"))
+def test_an_estimate_is_within_15_percent(name, ratio):
     assert ratio <= 1.15
 
 

@@ -1,5 +1,7 @@
 """The plain Triton kernels against their twins: on the GPU if there is one, else in Triton's interpreter."""
 
+import weakref
+
 import pytest
 import torch
 from comfy_kitchen.tensor import TensorWiseINT8Layout
@@ -7,6 +9,7 @@ from support import DEVICE, attention_reference, error, randn
 
 from h3lean import Sparse
 from h3lean.attention.sparse import make_pattern
+from h3lean.block.portable import PortableOps
 from h3lean.kernels import modulate, quantize, residual, routing, scores, swiglu
 from h3lean.kernels.operands import Gate, Norm, Quantized, TokenRows
 
@@ -112,3 +115,19 @@ def test_routing():
     pooled = logits.softmax(0) @ v[:1024, 0].float().view(16, 64, 128).mean(1)[skipped]
     assert error(routes.pooled_values[0, 2 * tile], pooled) < 2 * ROUNDING
     assert float(routes.pooled_mass[0, 2 * tile]) == pytest.approx(float(logits.logsumexp(0)) / 0.6931472 + 6, abs=0.01)
+
+
+def test_the_expansion_is_freed_before_the_contraction():
+    x, _, gate = operands(5, 256)
+    expansions, alive = [], []
+
+    def expand(rows):
+        expansions.append(weakref.ref(both := rows.repeat(1, 2)))
+        return both
+
+    def contract(rows):
+        alive.append(expansions[0]() is not None)
+        return rows
+
+    PortableOps(False, DTYPE).add_mlp_(x, x, expand, contract, True, gate)
+    assert alive == [False]

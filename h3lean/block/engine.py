@@ -66,6 +66,7 @@ class Job:
             attention_route=max(self.kernels.route(attention) for attention, _ in self.blocks),
             mlp_route=max(self.kernels.route(mlp) for _, mlp in self.blocks),
             can_compact=all(attention.out.convrot for attention, _ in self.blocks),
+            folds_swiglu=all(mlp.gate_first and mlp.contract.route is Route.FUSED for _, mlp in self.blocks),
             attention_scratch=max(attention.scratch for attention in self.attentions),
             keep_heads_together=any(attention.foreign for attention in self.attentions),
             weight_copy_bytes=max(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import comfy_kitchen
 import torch
@@ -64,15 +65,25 @@ class PortableOps:
     def add_mlp_(
         self, stream: Tensor, x: Tensor, expand: Projection, contract: Projection, gate_first: bool, gate: Gate
     ) -> None:
-        self.add_contraction_(stream, expand(x), contract, gate_first, gate)
+        # In this order, the expansion is freed once it is activated.
+        self._contract_(stream, self._activate(expand(x), contract, gate_first), contract, gate_first, gate)
 
     def expand(self, x: Tensor, linear: Projection, gate_first: bool) -> Tensor:
         return linear(x)
 
     def add_contraction_(self, stream: Tensor, x: Tensor, contract: Projection, gate_first: bool, gate: Gate) -> None:
-        if self.protected:
-            update, gate = contract(self._swiglu(x, gate_first, 1 / FC2_HEADROOM)), gate.times(FC2_HEADROOM)
-        elif gate_first and isinstance(contract, Linear) and is_int8(contract.weight):
+        self._contract_(stream, self._activate(x, contract, gate_first), contract, gate_first, gate)
+
+    def _folds_swiglu(self, contract: Projection, gate_first: bool) -> bool:
+        return gate_first and not self.protected and isinstance(contract, Linear) and is_int8(contract.weight)
+
+    def _activate(self, x: Tensor, contract: Projection, gate_first: bool) -> Tensor:
+        if self._folds_swiglu(contract, gate_first):
+            return x
+        return self._swiglu(x, gate_first, 1 / FC2_HEADROOM if self.protected else 1.0)
+
+    def _contract_(self, stream: Tensor, x: Tensor, contract: Any, gate_first: bool, gate: Gate) -> None:
+        if self._folds_swiglu(contract, gate_first):
             params = contract.weight.params
             update = comfy_kitchen.int8_linear(
                 x,
@@ -84,8 +95,8 @@ class PortableOps:
                 input_act="swiglu",
             )
         else:
-            update = contract(self._swiglu(x, gate_first))
-        self.add_gated_(stream, update, gate)
+            update = contract(x)
+        self.add_gated_(stream, update, gate.times(FC2_HEADROOM) if self.protected else gate)
 
 
 def _expand(x: Quantized, dtype: torch.dtype) -> Tensor:

@@ -52,6 +52,7 @@ class Setup:
             attention_route=route,
             mlp_route=route,
             can_compact=int8,
+            folds_swiglu=int8,
             attention_scratch=scratch,
             # A LoRA is merged through two bf16 copies of the MLP's weights.
             weight_copy_bytes=2 * 2 * 3 * widths.hidden * widths.ffn if self.lora else 0,
