@@ -1,11 +1,14 @@
 import re
 from dataclasses import replace
+from unittest import mock
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from h3lean import Sparse, UnsupportedError
+from h3lean.block.engine import Engine
 from h3lean.geometry import Clip, Widths, token_chunks
 from h3lean.plan import GIB, Room, Route, Workload, choose, least_bytes, refusal, shrink
 from h3lean.settings import Settings
@@ -130,3 +133,18 @@ def test_a_refusal_names_the_longest_clip_that_fits():
 def test_a_bad_setting_is_named(kind, name, value):
     with pytest.raises(UnsupportedError, match=f"^{name} must be"):
         kind(**{name: value})
+
+
+def test_eviction_is_tried_before_a_plan_that_changes_the_result():
+    work, settings = Workload(93_312, Widths(), can_compact=True), Settings(heads_per_group=2, chunk_tokens=512)
+    job, host, forms = mock.Mock(workload=lambda: work, facts=lambda *_: {}), mock.Mock(room=lambda: ROOMY), []
+
+    def forward(schedule):
+        forms.append(schedule.plan.compact)
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(torch.OutOfMemoryError):
+        Engine(settings).run(job, host, forward)
+    assert forms == [False, False, True, True]
+    wanted = [call.args[0] for call in host.make_room.call_args_list]
+    assert wanted[1] == wanted[0] + GIB

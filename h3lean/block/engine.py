@@ -137,7 +137,7 @@ class Engine:
             self._adopt(job, work, plan)
             host.make_room(_with_guests(work, plan))
 
-        wanted = _with_guests(work, plan)
+        wanted, repeated = _with_guests(work, plan), None
         while True:
             self.plan = plan
             try:
@@ -150,6 +150,8 @@ class Engine:
             host.abandon_forward()
             self.repeats += 1
             smaller = self._shrink(job, work, plan, host)
+            if smaller and smaller.compact != plan.compact and plan is not repeated:
+                smaller = repeated = plan  # that form changes the result, so eviction alone gets a try first
             plan, wanted = (smaller, wanted + GIB) if smaller else (plan, EVERYTHING)
             logger.warning("h3lean: out of memory; evicting weights and repeating the step")
             self._adopt(job, work, plan)
