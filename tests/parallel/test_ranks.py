@@ -84,8 +84,9 @@ def one_rank(backend):
         with pytest.raises(torch.OutOfMemoryError):
             run(sharded)
         assert project.call_count == 1  # a retry would fall out of step with the other ranks
-    distributed.destroy_process_group()
-    print("rank agrees")
+    distributed.barrier()
+    print("rank agrees", flush=True)
+    os._exit(0)  # Gloo's threads can abort an interpreter that is shutting down
 
 
 if __name__ == "__main__":
