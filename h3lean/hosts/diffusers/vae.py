@@ -37,10 +37,8 @@ class LeanVae:
         decoder, host = vae.decoder, TorchHost(latent.device, 0)
         if is_patched(decoder):  # it may count its calls
             recovery = Recovery(host, Needs(0), "The video decode")
-            self.report, installed = (
-                "the host's own decoder",
-                replaced(vae, "_decode_clip", recovery.guard(vae._decode_clip)),
-            )
+            self.report = "the host's own decoder"
+            installed = replaced(vae, "_decode_clip", recovery.guard(vae._decode_clip))
         else:
             kind = latent.device.type
             dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else latent.dtype
