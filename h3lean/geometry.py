@@ -10,6 +10,7 @@ PIXELS_PER_LATENT = 16
 PIXELS_PER_TOKEN = 32
 VIDEO_CHANNELS = 24
 AUDIO_CHANNELS = 32
+VAE_HEAD_DIM = 64
 
 # Clips have 17k + 5 frames, which the VAE turns into 5k + 2 latent frames.
 FIRST_FRAMES, FRAME_STEP = 5, 17

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .geometry import AUDIO_CHANNELS, PIXELS_PER_LATENT, VIDEO_CHANNELS
+from .geometry import AUDIO_CHANNELS, PIXELS_PER_LATENT, VAE_HEAD_DIM, VIDEO_CHANNELS
 from .synthetic import store
 
-HEAD_DIM = 64
 LINEARS = ("attn.to_qkv", "attn.to_out", "ff.w1", "ff.w2")
 
 
@@ -62,7 +61,7 @@ class _Builder:
 
 def video_vae(recipe: VideoRecipe, device: torch.device | str = "cpu") -> dict[str, Any]:
     """In float16, except for INT8 weights, which are comfy-kitchen tensors."""
-    build, width = _Builder(device, torch.float16), recipe.heads * HEAD_DIM
+    build, width = _Builder(device, torch.float16), recipe.heads * VAE_HEAD_DIM
     build.statistics(VIDEO_CHANNELS)
     _add_video_encoder(build, recipe)
     build.layer("post_quant_conv", VIDEO_CHANNELS, VIDEO_CHANNELS, 1, 1, 1)

@@ -10,11 +10,11 @@ import math
 
 from torch import Tensor
 
+from ..geometry import VAE_HEAD_DIM
 from .language import jit, tl, triton
 
-HEAD_DIM = 64
 # Folded into Q by its norm, so that a product with K is a power of two.
-QUERY_GAIN = math.log2(math.e) / math.sqrt(HEAD_DIM)
+QUERY_GAIN = math.log2(math.e) / math.sqrt(VAE_HEAD_DIM)
 
 # Small tiles let four programs share a processor, so one's exponentials hide behind another's products.
 BLOCK = 64
@@ -43,8 +43,8 @@ def bounded_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     tiles, tokens, heads, _ = q.shape
-    out = q.new_empty(tiles, tokens, heads * HEAD_DIM)
-    operands = (TensorDescriptor.from_tensor(each.transpose(1, 2), [1, 1, BLOCK, HEAD_DIM]) for each in (q, k, v))
+    out = q.new_empty(tiles, tokens, heads * VAE_HEAD_DIM)
+    operands = (TensorDescriptor.from_tensor(each.transpose(1, 2), [1, 1, BLOCK, VAE_HEAD_DIM]) for each in (q, k, v))
     _attend[triton.cdiv(tokens, BLOCK), heads, tiles](*operands, out, tokens, BLOCK, num_warps=4, num_stages=3)
     return out
 

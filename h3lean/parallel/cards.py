@@ -101,11 +101,11 @@ def why_not_alike(platform: Platform, device: torch.device) -> str | None:
     return None
 
 
-def free_bytes(device: torch.device) -> int:
+def free_bytes(device: torch.device, reserve: int = RESERVE) -> int:
     if device.type != "cuda":
         return sys.maxsize
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached - RESERVE
+    return torch.cuda.mem_get_info(device)[0] + cached - reserve
 
 
 def capacities(cards: Sequence[torch.device], room: Room, portable_weights: bool) -> list[Capacity]:

@@ -14,6 +14,7 @@ from ..attention.exact import library_attention
 from ..block.modulation import Modulation, norm_weight
 from ..block.portable import PortableOps
 from ..block.weights import AttentionLayers, Layer, MlpLayers, select_heads
+from ..geometry import VAE_HEAD_DIM
 from ..kernels.bounded import QUERY_GAIN, bounded_attention
 from ..kernels.operands import Gate, Norm, Rotary, TokenRows, split_heads
 from ..kernels.support import Platform
@@ -43,7 +44,7 @@ def why_not_fused(blocks: Sequence[DecoderBlock], platform: Platform) -> str | N
     layers = [layer for block in blocks for layer in block.layers]
     if any(layer.route is Route.OPAQUE for layer in layers):
         return "a layer is patched, or its format unknown"
-    if any(block.attention.head_dim != 64 or block.attention.heads % 4 for block in blocks):
+    if any(block.attention.head_dim != VAE_HEAD_DIM or block.attention.heads % 4 for block in blocks):
         return "the VAE has unusual heads"
     reasons = (platform.why_no_hopper_decoder(int8) for int8 in {layer.route is Route.FUSED for layer in layers})
     return next(filter(None, reasons), None)

@@ -12,11 +12,10 @@ import folder_paths
 from comfy.nested_tensor import NestedTensor
 
 from ...errors import CheckpointError
+from ...plan import GIB
 from ...store.cache import Cache
 from . import environment, named_files
 from .upstream import CHECKPOINT, FRESH, Survey, digest, is_foreign, links
-
-GIB = 1 << 30
 
 
 @dataclass(frozen=True)

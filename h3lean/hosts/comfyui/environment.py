@@ -52,17 +52,22 @@ def is_ours(node_class: Any) -> bool:
     return node_class.__module__.startswith(__name__.rpartition(".")[0] + ".")
 
 
+def pack_of(code: Any) -> Path | None:
+    """The entry of custom_nodes that a class or function comes from."""
+    source, packs = _source_of(code), set(map(Path, folder_paths.get_folder_paths("custom_nodes")))
+    return next((place for place in (source, *source.parents) if place.parent in packs), None)
+
+
 def pack_sources(node_class: Any) -> list[Any]:
     """The state of the code of the pack that a node comes from."""
-    source, packs = _source_of(node_class), set(map(Path, folder_paths.get_folder_paths("custom_nodes")))
-    pack = next((place for place in (source, *source.parents) if place.parent in packs), None)
+    pack = pack_of(node_class)
     if pack is None:
         raise CheckpointError("it is an API node, or its code is not in custom_nodes")
     return _sources(pack)
 
 
-def _source_of(node_class: Any) -> Path:
-    return Path(getattr(sys.modules.get(node_class.__module__), "__file__", None) or "")
+def _source_of(code: Any) -> Path:
+    return Path(getattr(sys.modules.get(getattr(code, "__module__", "")), "__file__", None) or "")
 
 
 @functools.cache

@@ -5,14 +5,11 @@ from __future__ import annotations
 import collections
 import logging
 import statistics
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-import folder_paths
 from comfy.ldm.minimax import model as h3
 from comfy_execution.utils import get_executing_context
 
@@ -20,6 +17,7 @@ from ...attention.choice import AttentionChoice
 from ...block.engine import Engine, Job
 from ...plan import GIB
 from ..modules import has_own_forward
+from .environment import is_ours, pack_of
 
 
 class RunReport:
@@ -83,24 +81,22 @@ def _count(things: Any, noun: str) -> str:
 
 def _other_patches(patcher: Any, options: dict[str, Any], override_ran: bool) -> Iterator[str]:
     if override := options.get("optimized_attention_override"):
-        yield f"{_pack_of(override)} sets an attention kernel, which {'replaces ours' if override_ran else 'never ran'}"
+        effect = "replaces ours" if override_ran else "never ran"
+        yield f"{_pack_name(override)} sets an attention kernel, which {effect}"
     found = collections.defaultdict(list)
     for slot, patch in options.get("patches_replace", {}).get("dit", {}).items():
-        found[f"{_pack_of(patch)} wraps"].append(slot)
+        found[f"{_pack_name(patch)} wraps"].append(slot)
     for block in patcher.model.diffusion_model.blocks:
         parts = {"forward": (block, h3.DiTBlock), "attention": (block.attn, h3.Attention), "MLP": (block.mlp, h3.MLP)}
         for name, (module, stock) in parts.items():
             if has_own_forward(module) or type(module).forward is not stock.forward:
-                found[f"{_pack_of(module.forward)} replaces the {name} of"].append(block)
+                found[f"{_pack_name(module.forward)} replaces the {name} of"].append(block)
     yield from (f"{action} {_count(blocks, 'block')}" for action, blocks in found.items())
 
 
-def _pack_of(function: Any) -> str:
-    """The folder in custom_nodes that it comes from."""
-    module = sys.modules.get(getattr(getattr(function, "func", function), "__module__", ""))
-    source = Path(getattr(module, "__file__", None) or "")
-    packs = set(map(Path, folder_paths.get_folder_paths("custom_nodes")))
-    return next((place.name for place in (source, *source.parents) if place.parent in packs), "another node")
+def _pack_name(function: Any) -> str:
+    pack = pack_of(getattr(function, "func", function))
+    return pack.name if pack else "another node"
 
 
 def _show(text: str) -> None:
@@ -115,7 +111,6 @@ def _show(text: str) -> None:
 
 def _model_node(graph: Any, sampler: str) -> str:
     """Looked up each time, because ComfyUI hands a cached model to a node of any id."""
-    from .environment import is_ours
     from .upstream import class_of, links
 
     queue = [sampler]

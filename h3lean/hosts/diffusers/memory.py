@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import sys
-
 import torch
 
+from ...parallel.cards import free_bytes
 from ...plan import MIB, Room
 
 # Left to libraries that allocate outside torch.
@@ -18,10 +17,7 @@ class TorchHost:
         self.device, self.incoming_bytes = device, incoming_bytes
 
     def room(self) -> Room:
-        if self.device.type != "cuda":
-            return Room(sys.maxsize)
-        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        return Room(torch.cuda.mem_get_info(self.device)[0] + cached - self.incoming_bytes - RESERVE)
+        return Room(free_bytes(self.device, self.incoming_bytes + RESERVE))
 
     def make_room(self, free_bytes: int) -> None:
         """Torch gives up its cached blocks by itself when an allocation needs them."""

@@ -17,11 +17,10 @@ from torch import Tensor, nn
 
 from ...block.weights import is_quantized, stack_rows
 from ...errors import UnsupportedError
-from ...geometry import ROTATION, spans
+from ...geometry import ROTATION, VAE_HEAD_DIM, spans
 
 Source = Path | Mapping[str, Any]  # a safetensors file, or its tensors
 
-HEAD_DIM = 64
 MARKS = {"video": "decoder.transformer_blocks.0.scale1", "audio": "pre_block.attn.zero_k_bias"}
 RENAMES = {
     r"down\.(\d+)\.block": r"down_blocks.\1.resnets",
@@ -47,10 +46,10 @@ def load_video_vae(source: Source, device: torch.device | str, dtype: torch.dtyp
             block_out_channels=tuple(len(tensors[f"encoder.down.{level}.block.0.conv1.weight"]) for level in levels),
             layers_per_block=count(r"encoder\.down\.0\.block\.\d+\.conv1\.weight"),
             decoder_num_layers=count(r"decoder\.transformer_blocks\.\d+\.scale1"),
-            decoder_num_attention_heads=len(tensors[MARKS["video"]]) // HEAD_DIM,
+            decoder_num_attention_heads=len(tensors[MARKS["video"]]) // VAE_HEAD_DIM,
             **_statistics(tensors),
         )
-    vae.decoder.rope = type(vae.decoder.rope)(int(HEAD_DIM * vae.config.decoder_rope_dim_ratio)).to(device)
+    vae.decoder.rope = type(vae.decoder.rope)(int(VAE_HEAD_DIM * vae.config.decoder_rope_dim_ratio)).to(device)
     converted = _Tensors(tensors.origin)
     while tensors:
         converted.update(_convert(*tensors.popitem()))
@@ -129,7 +128,7 @@ def _convert(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
         name = re.sub(old, new, name)
     if "to_qkv" in name:  # each head's Q, K and V in turn
         for index, part in enumerate("qkv"):
-            yield name.replace("to_qkv", f"to_{part}"), stack_rows([tensor], spans(len(tensor), HEAD_DIM)[index::3])
+            yield name.replace("to_qkv", f"to_{part}"), stack_rows([tensor], spans(len(tensor), VAE_HEAD_DIM)[index::3])
     elif "ff.net.0" in name:  # diffusers has the gate second
         yield name, stack_rows([tensor], spans(len(tensor), len(tensor) // 2)[::-1])
     else:
