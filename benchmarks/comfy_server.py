@@ -24,6 +24,7 @@ from h3lean.geometry import Clip
 
 REPOSITORY = Path(__file__).parents[1]
 RUNS = itertools.count()
+BYPASS = "LoraLoaderBypassModelOnly"
 
 Patch = tuple[str, dict[str, Any]]  # a node from MODEL to MODEL, and its other inputs
 

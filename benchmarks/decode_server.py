@@ -2,7 +2,7 @@
 
     python -m benchmarks.decode_server COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json [PART ...]
 
-The flags are those of Comfy-Org/ComfyUI#15453. It writes 33 GB of random weights to SCRATCH_FOLDER.
+The flags are those of Comfy-Org/ComfyUI#15453. It writes 28 GB of random weights to SCRATCH_FOLDER.
 """
 
 from __future__ import annotations
@@ -84,7 +84,7 @@ def watch(server: Server, nodes: Graph) -> dict[str, Any]:
 
 
 def main(comfyui: Path, base: Path, output: Path, parts: list[str]) -> None:
-    write_models(base)
+    write_models(base, "diffusion_models/full", "vae")
     results, card = Results(output), Card()
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     for part in parts or PARTS:

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from h3lean import synthetic, synthetic_vae
 
 from .comfy_server import write_model
+
+LORA_RANK = 128
+
+
+def model(blocks: int, weights: str = "int8") -> dict[str, Any]:
+    return synthetic.checkpoint(synthetic.Recipe(blocks=blocks, weights=weights), "cuda")
 
 
 def in_fp8(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -23,22 +31,40 @@ def in_fp8(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return stored
 
 
-def write_models(base: Path) -> None:
-    """Unless they are there already."""
-    if (base / "models" / "loras" / "full.safetensors").exists():
-        return
+def lora(blocks: int) -> dict[str, torch.Tensor]:
+    """Every block gets the same one, which costs the same as any other."""
+    first = synthetic.lora(model(1), synthetic.LINEARS, LORA_RANK)
+    return {
+        name.replace("blocks.0.", f"blocks.{index}."): tensor.bfloat16()
+        for index in range(blocks)
+        for name, tensor in first.items()
+    }
+
+
+FILES: dict[str, Callable[[], dict[str, Any]]] = {
+    "diffusion_models/full": lambda: model(50),
+    "diffusion_models/few": lambda: model(3),
+    "diffusion_models/bf16": lambda: model(3, "bf16"),
+    "diffusion_models/fp8": lambda: in_fp8(model(3, "bf16")),
+    # As many blocks as make 9 GB, which an 8 GiB card has to stream.
+    "diffusion_models/long bf16": lambda: model(12, "bf16"),
+    "diffusion_models/long fp8": lambda: in_fp8(model(24, "bf16")),
+    "loras/full": lambda: lora(50),
+    "loras/few": lambda: lora(3),
+    "vae/fp16": lambda: synthetic_vae.video_vae(synthetic_vae.VideoRecipe(weights="fp16"), "cuda"),
+    "vae/int8": lambda: synthetic_vae.video_vae(synthetic_vae.VideoRecipe(weights="int8"), "cuda"),
+    "vae/audio": lambda: synthetic_vae.audio_vae(synthetic_vae.AudioRecipe(), "cuda"),
+}
+
+
+def write_models(base: Path, *beginnings: str) -> None:
+    """Those of FILES whose names begin so, unless they are there already."""
     with ThreadPoolExecutor() as writers:
-        files = {
-            ("diffusion_models", name): synthetic.checkpoint(synthetic.Recipe(blocks=blocks), "cuda")
-            for name, blocks in (("full", 50), ("few", 3))
-        }
-        files["diffusion_models", "bf16"] = synthetic.checkpoint(synthetic.Recipe(blocks=3, weights="bf16"), "cuda")
-        files["diffusion_models", "fp8"] = in_fp8(files["diffusion_models", "bf16"])
-        for weights in ("fp16", "int8"):
-            files["vae", weights] = synthetic_vae.video_vae(synthetic_vae.VideoRecipe(weights=weights), "cuda")
-        files["vae", "audio"] = synthetic_vae.audio_vae(synthetic_vae.AudioRecipe(), "cuda")
-        list(writers.map(lambda name: write_model(base, *name, files[name]), files))
-    for name in ("few", "full"):
-        write_model(base, "loras", name, synthetic.lora(files["diffusion_models", name], synthetic.LINEARS))
-    files.clear()
+        jobs = [
+            writers.submit(write_model, base, *name.split("/"), make())
+            for name, make in FILES.items()
+            if name.startswith(beginnings) and not (base / "models" / f"{name}.safetensors").exists()
+        ]
+    for job in jobs:
+        job.result()
     torch.cuda.empty_cache()

@@ -66,7 +66,7 @@ def stages(server: Server, graph: Graph) -> dict[str, Any]:
 
 
 def main(comfyui: Path, base: Path, output: Path, jobs: list[str]) -> None:
-    write_models(base)
+    write_models(base, "diffusion_models/full", "vae/int8", "vae/audio")
     results = Results(output)
     with serve(comfyui, base) as server:
         # Stock goes first and loads the models. Lean's first job then shows what compiling costs.

@@ -15,7 +15,7 @@ from typing import Any
 from h3lean.geometry import Clip
 from h3lean.plan import GIB
 
-from .comfy_server import Graph, Patch, Server, lean, lora, serve
+from .comfy_server import BYPASS, Graph, Patch, Server, lean, lora, serve
 from .full_size import write_models
 from .record import Card, Results
 
@@ -43,14 +43,17 @@ CELLS = {
     "reference video with audio": Cell(scene="video"),
     "1080p": Cell(Clip(1920, 1088, 124), steps=2),
     "merged LoRA": Cell(patches=lora("few")),
-    "bypass LoRA": Cell(patches=lora("few", "LoraLoaderBypassModelOnly")),
+    "bypass LoRA": Cell(patches=lora("few", BYPASS)),
     "bf16": Cell(model="bf16"),
-    "bf16, bypass LoRA": Cell(model="bf16", patches=lora("few", "LoraLoaderBypassModelOnly")),
+    "bf16, bypass LoRA": Cell(model="bf16", patches=lora("few", BYPASS)),
     "fp8": Cell(model="fp8"),
     "fp8, merged LoRA": Cell(model="fp8", patches=lora("few")),
-    "still image": Cell(Clip(1344, 768, 1), "full", steps=4),
-    "5 frames": Cell(Clip(512, 320, 5), "full", steps=4),
+    "still image": Cell(Clip(1344, 768, 1), "full", steps=8),
+    "5 frames": Cell(Clip(512, 320, 5), "full", steps=8),
     **{f"streamed in {gib} GiB": Cell(model="full", card_gib=gib, steps=2) for gib in (16, 12, 8)},
+    "streamed in 8 GiB, merged LoRA": Cell(model="full", patches=lora("full"), card_gib=8, steps=2),
+    "streamed in 8 GiB, bypass LoRA": Cell(model="full", patches=lora("full", BYPASS), card_gib=8, steps=2),
+    **{f"streamed in 8 GiB, {kind}": Cell(model=f"long {kind}", card_gib=8, steps=2) for kind in ("bf16", "fp8")},
 }
 
 
@@ -72,15 +75,15 @@ def measure(server: Server, cell: Cell, path: list[Patch]) -> dict[str, Any]:
 
 
 def main(comfyui: Path, base: Path, output: Path, wanted: list[str]) -> None:
-    write_models(base)
+    cells = {name: cell for name, cell in CELLS.items() if any(part in name for part in wanted or [""])}
+    write_models(base, "loras", *(f"diffusion_models/{cell.model}" for cell in cells.values()))
     results, card = Results(output), Card()
     with serve(comfyui, base) as server:
-        for name, cell in CELLS.items():
-            if any(part in name for part in wanted or [""]):
-                if cell.card_gib:
-                    server.unload()
-                    card.leave(cell.card_gib)
-                results[name] = {path: measure(server, cell, patches) for path, patches in PATHS.items()}
+        for name, cell in cells.items():
+            if cell.card_gib:
+                server.unload()
+                card.leave(cell.card_gib)
+            results[name] = {path: measure(server, cell, patches) for path, patches in PATHS.items()}
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python -m benchmarks.server COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json
 
-It writes 33 GB of random weights to SCRATCH_FOLDER, unless they are there already.
+It writes 22 GB of random weights to SCRATCH_FOLDER, unless they are there already.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def cancel(server: Server) -> dict[str, Any]:
 
 
 def main(comfyui: Path, base: Path, output: Path) -> None:
-    write_models(base)
+    write_models(base, "diffusion_models/full", "diffusion_models/few", "loras/full")
     results, card = Results(output), Card()
 
     def record(name: str, result: dict[str, Any]) -> None:

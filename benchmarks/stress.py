@@ -20,7 +20,7 @@ import av
 
 from h3lean.geometry import Clip
 
-from .comfy_server import Graph, Patch, Server, lean, lora, serve
+from .comfy_server import BYPASS, Graph, Patch, Server, lean, lora, serve
 from .full_size import write_models
 from .record import Results
 
@@ -46,7 +46,7 @@ class Prompt:
 # A failed step is repeated with a smaller plan. Float weights then round differently, so theirs is fixed.
 PROMPTS = [
     Prompt(Clip(448, 256, 39)),
-    Prompt(Clip(640, 352, 5), scene="images"),
+    Prompt(Clip(640, 352, 5), scene="images", patches=lora("few", BYPASS) + lean()),
     Prompt(Clip(256, 448, 22), patches=lora("few") + lean()),
     Prompt(Clip(224, 160, 73), "bf16", patches=lean(heads_per_group=8, chunk_tokens=1024)),
     Prompt(Clip(416, 224, 22), scene="video", patches=lean(attention="int8")),
@@ -92,5 +92,5 @@ def stress(comfyui: Path, base: Path, results: dict[str, Any], prompts: list[Pro
 
 if __name__ == "__main__":
     comfyui_folder, scratch, output = (Path(argument).resolve() for argument in sys.argv[1:])
-    write_models(scratch)
+    write_models(scratch, "diffusion_models/few", "diffusion_models/bf16", "loras/few", "vae/int8")
     stress(comfyui_folder, scratch, Results(output), PROMPTS)

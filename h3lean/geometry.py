@@ -88,6 +88,10 @@ class Clip:
         return f"{self.width}x{self.height}x{self.frames}"
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

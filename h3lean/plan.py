@@ -76,6 +76,7 @@ class Workload:
     query_tile: int = TILE
     density: float = 1.0  # the share of keys that a query attends
     folds_swiglu: bool = False  # the library's INT8 product takes the expansion as it is
+    adapter_rank: int = 0  # the largest of any product's unmerged LoRAs
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,16 @@ class Plan:
         return f"{ceil_div(heads, self.heads_per_group)} x {self.heads_per_group} heads"
 
 
+def padded_rank(rank: int) -> int:
+    """Our INT8 product gives its results in pairs of tiles."""
+    return ceil_div(rank, 2 * TILE) * 2 * TILE
+
+
+def adapter_bytes(work: Workload) -> int:
+    """A bound on a sublayer's adapters, with the copies that scaling, slicing and rounding them make."""
+    return 3 * padded_rank(work.adapter_rank) * (work.widths.hidden + work.widths.ffn) * work.itemsize
+
+
 def stream_bytes(work: Workload) -> int:
     return work.tokens * (work.widths.hidden * work.stream_itemsize + HOST_BYTES_PER_TOKEN)
 
@@ -104,7 +115,7 @@ def stream_bytes(work: Workload) -> int:
 def peak_bytes(work: Workload, plan: Plan) -> int:
     """The most that a forward allocates beyond the weights."""
     edges = min(work.tokens, EDGE_CHUNK + TILE) * work.widths.hidden * (work.stream_itemsize + 3 * 4)
-    stages = max(_attention_bytes(work, plan), _mlp_bytes(work, plan)) + work.weight_copy_bytes
+    stages = max(_attention_bytes(work, plan), _mlp_bytes(work, plan)) + work.weight_copy_bytes + adapter_bytes(work)
     return stream_bytes(work) + max(edges, stages) + OVERHEAD_BYTES
 
 
@@ -122,6 +133,8 @@ def _attention_bytes(work: Workload, plan: Plan) -> int:
     else:
         normed, projecting = widths.hidden * size, widths.hidden * work.stream_itemsize
         output_row = 2 * widths.inner * size + (3 if route is Route.OPAQUE else 1) * widths.hidden * size
+    low_rank = padded_rank(work.adapter_rank) * size
+    projecting, output_row = projecting + low_rank, output_row + low_rank
 
     if plan.keep_input:
         held = work.tokens * normed
@@ -150,7 +163,7 @@ def _mlp_bytes(work: Workload, plan: Plan) -> int:
         row += 2 * ffn * 4
     elif work.folds_swiglu and work.mlp_route is Route.WEIGHTS:
         row -= ffn * (size - 1)
-    return min(work.tokens, plan.mlp_chunk + TILE) * row
+    return min(work.tokens, plan.mlp_chunk + TILE) * (row + padded_rank(work.adapter_rank) * size)
 
 
 def attention_nanoseconds(work: Workload, groups: Iterable[int]) -> float:
@@ -163,6 +176,7 @@ def block_nanoseconds(work: Workload, plan: Plan) -> float:
     """A full-width block's time on an H100. It only ranks plans, so other cards can share it."""
     groups = [heads.stop - heads.start for heads in spans(work.widths.heads, plan.heads_per_group)]
     normalise, reread = {Route.FUSED: (7, 1), Route.WEIGHTS: (8, 12), Route.OPAQUE: (8, 300)}[work.attention_route]
+    reread += work.adapter_rank // 64
     per_token = LINEAR_NANOSECONDS + len(groups) * reread + (1 if plan.keep_input else len(groups)) * normalise
     if work.attention_route is not Route.FUSED:
         per_token += (0 if plan.keep_input else 30) + (10 if len(groups) > 1 else 0) + (20 if plan.compact else 0)

@@ -117,7 +117,7 @@ def lora(tensors: dict[str, Any], layers: tuple[str, ...], rank: int = 4) -> dic
         layer = name.removesuffix(".weight")
         if name.startswith("blocks.") and layer.endswith(layers):
             down = torch.randn(rank, weight.shape[1], generator=generator) * weight.shape[1] ** -0.5
-            up = torch.randn(len(weight), rank, generator=generator) * 0.3
+            up = torch.randn(len(weight), rank, generator=generator) * (0.6 * rank**-0.5)
             result.update(
                 {f"diffusion_model.{layer}.lora_A.weight": down, f"diffusion_model.{layer}.lora_B.weight": up}
             )

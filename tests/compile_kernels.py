@@ -47,23 +47,29 @@ def launch_all(tokens, heads):
     if CAPABILITY != 90:
         return
 
-    def weight(*shape):
+    def int8(*shape):
         return operands.Quantized.empty(*shape, 1, "cpu")
+
+    def weights(outputs, inputs):
+        lora = int8(256, inputs), zeros(outputs, 4 * heads)
+        return matmul.Weight(int8(outputs, inputs)), matmul.Weight(int8(outputs, inputs), None, *lora)
 
     quantize, matmul, flash = load("kernels.quantize"), load("kernels.matmul"), load("kernels.flash")
     matmul.processors = flash.processors = lambda device: 132
     rounded, qkv = quantize.quantize_rows(x, norm), zeros(tokens, 3, heads, 128)
     rotary = operands.Rotary(zeros(2, 128), 1e-5, zeros(tokens, 48, 2, 2))
-    matmul.project_heads_(qkv.flatten(1), rounded, weight(3 * heads * 128, 5376), rotary)
+    for w in weights(3 * heads * 128, 5376):
+        matmul.project_heads_(qkv.flatten(1), rounded, w, rotary)
     pattern = load("attention.sparse").make_pattern(load("settings").Sparse(), tokens, [(0, tokens // 5)], "cpu")
     flash.exact_flash(*qkv.unbind(1))
     flash.int8_flash(*qkv.unbind(1))
     flash.int8_flash(*qkv.unbind(1), pattern)
     attended = operands.Quantized.empty(tokens, 7168, 28, "cpu")
     quantize.quantize_runs_(attended.columns(slice(heads * 128, 2 * heads * 128)), zeros(tokens, heads * 128))
-    matmul.project_residual_(x, attended, weight(5376, 7168), gate)
-    matmul.project_swiglu_(hidden := zeros(tokens, 14336), rounded, weight(28672, 5376), True)
-    matmul.project_residual_(x, quantize.quantize_rows(hidden), weight(5376, 14336), gate)
+    for out, expand, contract in zip(weights(5376, 7168), weights(28672, 5376), weights(5376, 14336), strict=True):
+        matmul.project_residual_(x, attended, out, gate)
+        matmul.project_swiglu_(hidden := zeros(tokens, 14336), rounded, expand, True)
+        matmul.project_residual_(x, quantize.quantize_rows(hidden), contract, gate)
 
     x, bias = x[:, :2048].half(), zeros(16384).half()
     rotary, gate = (
@@ -72,10 +78,13 @@ def launch_all(tokens, heads):
     )
     qkv = zeros(tokens, 6144).half()
     load("kernels.bounded").bounded_attention(*operands.split_heads(qkv[None], 64, interleaved=True))
-    for operand in (weight, lambda *shape: zeros(*shape).half()):
-        matmul.project_heads_(qkv, operand(tokens, 2048), operand(6144, 2048), rotary, bias, interleaved=True)
-        matmul.project_swiglu_(zeros(tokens, 8192).half(), operand(tokens, 2048), operand(16384, 2048), True, bias)
-        matmul.project_residual_(x, operand(tokens, 8192), operand(2048, 8192), gate, bias)
+    for operand in (int8, lambda *shape: zeros(*shape).half()):
+        heads, expand, contract = (
+            matmul.Weight(operand(*shape), bias) for shape in ((6144, 2048), (16384, 2048), (2048, 8192))
+        )
+        matmul.project_heads_(qkv, operand(tokens, 2048), heads, rotary, interleaved=True)
+        matmul.project_swiglu_(zeros(tokens, 8192).half(), operand(tokens, 2048), expand, True)
+        matmul.project_residual_(x, operand(tokens, 8192), contract, gate)
 
 
 def load(module):

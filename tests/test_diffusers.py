@@ -1,5 +1,6 @@
 """The engine against diffusers' own forward."""
 
+import copy
 import inspect
 from types import SimpleNamespace
 
@@ -78,7 +79,38 @@ def test_a_peft_lora_and_its_scale(model):
     model.add_adapter(LoraConfig(r=4, init_lora_weights=False, target_modules=["to_k", "to_out.0", "ff.net.2"]))
     expected = run(model, attention_kwargs={"scale": 0.5})
     assert error(expected, base) > 0.01
-    assert error(run(lean(model, **CUT), attention_kwargs={"scale": 0.5}), expected) < ROUNDING
+    optimized = lean(model, **CUT)
+    assert error(run(optimized, attention_kwargs={"scale": 0.5}), expected) < ROUNDING
+    assert "host's own code" not in optimized.h3lean.report
+
+
+def add_lora(model, name="default", layers=("to_q", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2"), **options):
+    torch.manual_seed(len(name))
+    model.add_adapter(LoraConfig(init_lora_weights=False, target_modules=layers, **options), name)
+
+
+@pytest.mark.parametrize("state", ["both", "first", "disabled", "fused", "fused and disabled"])
+def test_peft_loras_as_they_are_switched(model, state):
+    add_lora(model, r=3, lora_alpha=5)
+    add_lora(model, "second", ["to_k", "to_v"], r=6)
+    optimized = lean(copy.deepcopy(model), **CUT)
+    run(optimized)
+    for each in (model, optimized):
+        each.set_adapters(*(("default", 2.0) if state == "first" else (["default", "second"], [0.5, -1.0])))
+        if "fused" in state:
+            each.fuse_lora()
+        if "disabled" in state:
+            each.disable_lora()
+    assert error(run(optimized), run(model)) < ROUNDING
+
+
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"lora_bias": True}], ids=str)
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_other_peft_variants_keep_their_own_code(model, options):
+    add_lora(model, r=4, **options)
+    optimized = lean(model, **CUT)
+    assert error(run(optimized), run(model)) < ROUNDING
+    assert "host's own code" in optimized.h3lean.report
 
 
 def test_a_custom_processor_still_runs(model):

@@ -28,6 +28,7 @@ def workloads(draw):
         attention_scratch=draw(st.sampled_from([1.05, 2.05, 3.0])),
         keep_heads_together=draw(st.booleans()),
         guest_bytes_per_token=draw(st.sampled_from([0, 30_000])),
+        adapter_rank=draw(st.sampled_from([0, 384])),
     )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -34,6 +36,7 @@ def library_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return functional.scaled_dot_product_attention(q, k, v)
 
 
+@functools.cache
 def _prefers_cudnn(device: torch.device) -> bool:
     """Of torch's kernels, only cuDNN's use the newest instructions of data-centre cards."""
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10)

@@ -54,7 +54,7 @@ class Job:
 
     @property
     def layers(self) -> list[Layer]:
-        return [each for a, mlp in self.blocks for each in (*a.qkv, a.out, mlp.expand, mlp.contract)]
+        return [each for attention, mlp in self.blocks for each in (*attention.all, *mlp.all)]
 
     def workload(self) -> Workload:
         device = self.kernels.platform.device
@@ -66,7 +66,13 @@ class Job:
             attention_route=max(self.kernels.route(attention) for attention, _ in self.blocks),
             mlp_route=max(self.kernels.route(mlp) for _, mlp in self.blocks),
             can_compact=all(attention.out.convrot for attention, _ in self.blocks),
-            folds_swiglu=all(mlp.gate_first and mlp.contract.route is Route.FUSED for _, mlp in self.blocks),
+            folds_swiglu=all(
+                mlp.gate_first and mlp.contract.route is Route.FUSED and not mlp.contract.rank for _, mlp in self.blocks
+            ),
+            adapter_rank=max(
+                max(sum(layer.rank for layer in attention.qkv), attention.out.rank, mlp.expand.rank, mlp.contract.rank)
+                for attention, mlp in self.blocks
+            ),
             attention_scratch=max(attention.scratch for attention in self.attentions),
             keep_heads_together=any(attention.foreign for attention in self.attentions),
             weight_copy_bytes=max(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import matmul, modulate, quantize
-from ..kernels.matmul import Operand
+from ..kernels.matmul import Operand, Weight
 from ..kernels.operands import Gate, Norm, Quantized, Rotary
 from .weights import Linear, is_quantized
 
@@ -28,7 +28,7 @@ class FusedOps:
         self, x: Operand, qkv: Linear, rotary: Rotary, out: Tensor | None, interleaved: bool = False
     ) -> Tensor:
         out = self._empty(x, len(qkv.weight)) if out is None else out
-        matmul.project_heads_(out, x, self._weight(qkv), rotary, qkv.bias, interleaved)
+        matmul.project_heads_(out, x, self._weight(qkv), rotary, interleaved)
         return out
 
     def compact_(self, out: Quantized, x: Tensor) -> None:
@@ -37,7 +37,7 @@ class FusedOps:
     def add_projection_(self, stream: Tensor, x: Operand, linear: Linear, gate: Gate) -> None:
         # The kernel's stages have no room for a float32 stream.
         out = stream if stream.dtype == self.dtype else torch.zeros_like(stream, dtype=self.dtype)
-        matmul.project_residual_(out, x, self._weight(linear), gate, linear.bias)
+        matmul.project_residual_(out, x, self._weight(linear), gate)
         if out is not stream:
             stream += out
 
@@ -48,17 +48,19 @@ class FusedOps:
 
     def expand(self, x: Operand, linear: Linear, gate_first: bool) -> Tensor:
         hidden = self._empty(x, len(linear.weight) // 2)
-        matmul.project_swiglu_(hidden, x, self._weight(linear), gate_first, linear.bias)
+        matmul.project_swiglu_(hidden, x, self._weight(linear), gate_first)
         return hidden
 
     def add_contraction_(self, stream: Tensor, x: Tensor, contract: Linear, gate_first: bool, gate: Gate) -> None:
         self.add_projection_(stream, self.prepare(x, None), contract, gate)
 
-    def _weight(self, linear: Linear) -> Operand:
-        weight = linear.weight
+    def _weight(self, linear: Linear) -> Weight:
+        weight, adapter = linear.weight, linear.adapter
         if self.int8:
-            return Quantized(*weight.layout_cls.get_plain_tensors(weight))
-        return (weight.dequantize() if is_quantized(weight) else weight).contiguous()
+            matrix = Quantized(*weight.layout_cls.get_plain_tensors(weight))
+        else:
+            matrix = (weight.dequantize() if is_quantized(weight) else weight).contiguous()
+        return Weight(matrix, linear.bias, *((adapter.rounded_down, adapter.up) if adapter else ()))
 
     def _empty(self, x: Operand, width: int) -> Tensor:
         rows = x.values if isinstance(x, Quantized) else x

@@ -28,7 +28,7 @@ class Kernels:
             route = max(layers.expand.route, min(layers.contract.route, Route.WEIGHTS))
         else:
             route = max(*(layer.route for layer in layers.qkv), min(layers.out.route, Route.WEIGHTS))
-        return Route.WEIGHTS if route is Route.FUSED and self.platform.why_no_hopper_matmul() else route
+        return Route.WEIGHTS if route is Route.FUSED and self._why_not_fused(layers.all) else route
 
     def ops(self, layers: AttentionLayers | MlpLayers, input_dtype: torch.dtype) -> Any:
         dtype = self.platform.dtype
@@ -47,10 +47,14 @@ class Kernels:
         layers = list(layers)
         text = "library kernels"
         if all(layer.route is Route.FUSED for layer in layers):
-            text += f" (as {self.platform.why_no_hopper_matmul()})"
+            text += f" (as {self._why_not_fused(layers)})"
         if self.platform.dtype != self.stream_dtype:
             text += " in protected fp16"
         if opaque := sum(layer.route is Route.OPAQUE for layer in layers):
             text += f", {opaque} layers through the host's own code"
         no_triton = self.platform.why_no_triton()
         return text + (f", torch glue (as {no_triton})" if no_triton else ", Triton glue")
+
+    def _why_not_fused(self, layers: Iterable[Layer]) -> str | None:
+        kinds = {layer.rank > 0 for layer in layers}
+        return next(filter(None, map(self.platform.why_no_hopper_matmul, kinds)), None)

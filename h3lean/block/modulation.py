@@ -32,12 +32,14 @@ class Modulation:
 
 def modulations(block: Any, temb: Tensor, rows: TokenRows, stream: Tensor, dtype: torch.dtype) -> list[Modulation]:
     """Those of the attention and of the MLP. `dtype` is one that the norm modules take."""
-    tables, result = block.adaln_proj(temb), []
-    for norm, (shift, scale, gate) in ((block.norm1, tables[:3]), (block.norm2, tables[3:])):
-        gain = (1 + scale.float()) * norm_weight(norm, stream.device, dtype)
-        gain, shift, gate = (table.to(stream.dtype).contiguous() for table in (gain, shift, gate))
-        result.append(Modulation(Norm(gain, shift, norm.eps, rows), Gate(gate, rows)))
-    return result
+    norms, tables = (block.norm1, block.norm2), torch.stack(block.adaln_proj(temb)).float()
+    for norm, scale in zip(norms, tables[1::3].add_(1).unbind(), strict=True):
+        scale.mul_(norm_weight(norm, stream.device, dtype))
+    each = tables.to(stream.dtype).unbind()
+    return [
+        Modulation(Norm(gain, shift, norm.eps, rows), Gate(gate, rows))
+        for norm, (shift, gain, gate) in zip(norms, (each[:3], each[3:]), strict=True)
+    ]
 
 
 def rotary(norms: Sequence[Any], matrices: Tensor, dtype: torch.dtype) -> Rotary:

@@ -75,7 +75,8 @@ class PortableOps:
         self._contract_(stream, self._activate(x, contract, gate_first), contract, gate_first, gate)
 
     def _folds_swiglu(self, contract: Projection, gate_first: bool) -> bool:
-        return gate_first and not self.protected and isinstance(contract, Linear) and is_int8(contract.weight)
+        foldable = isinstance(contract, Linear) and is_int8(contract.weight) and not contract.adapter
+        return foldable and gate_first and not self.protected
 
     def _activate(self, x: Tensor, contract: Projection, gate_first: bool) -> Tensor:
         if self._folds_swiglu(contract, gate_first):
@@ -83,19 +84,7 @@ class PortableOps:
         return self._swiglu(x, gate_first, 1 / FC2_HEADROOM if self.protected else 1.0)
 
     def _contract_(self, stream: Tensor, x: Tensor, contract: Any, gate_first: bool, gate: Gate) -> None:
-        if self._folds_swiglu(contract, gate_first):
-            params = contract.weight.params
-            update = comfy_kitchen.int8_linear(
-                x,
-                *TensorWiseINT8Layout.get_plain_tensors(contract.weight),
-                bias=contract.bias,
-                out_dtype=x.dtype,
-                convrot=params.convrot,
-                convrot_groupsize=params.convrot_groupsize,
-                input_act="swiglu",
-            )
-        else:
-            update = contract(x)
+        update = contract.int8_product(x, "swiglu") if self._folds_swiglu(contract, gate_first) else contract(x)
         self.add_gated_(stream, update, gate.times(FC2_HEADROOM) if self.protected else gate)
 
 

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import comfy_kitchen
 import torch
 from comfy_kitchen import tensor as kitchen
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch.nn import functional
 
 from ..geometry import ROTATION, ceil_div, spans
 from ..plan import Route
+from .adapters import Adapter, Lora
 
 Projection = Callable[[Tensor], Tensor]
 
@@ -34,14 +36,36 @@ PER_ROW_FIELDS = ("scale", "block_scale", "s_channel")
 
 @dataclass(frozen=True)
 class Linear:
-    """A layer's borrowed weight: floats, or a comfy-kitchen tensor that dispatches its own product."""
+    """A layer's borrowed weight: floats, or a comfy-kitchen tensor."""
 
     weight: Any
     quantize_input: Callable[[Tensor], Tensor] | None = None
     bias: Tensor | None = None  # only the VAE's layers have one
+    adapter: Adapter | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(self.quantize_input(x) if self.quantize_input else x, self.weight, self.bias)
+        if self.is_plain_int8:
+            out = self.int8_product(x)
+        else:
+            out = functional.linear(self.quantize_input(x) if self.quantize_input else x, self.weight, self.bias)
+        return self.adapter.add_(out, x) if self.adapter else out
+
+    @property
+    def is_plain_int8(self) -> bool:
+        return is_int8(self.weight) and not self.quantize_input and not getattr(self.weight.params, "tiled", False)
+
+    def int8_product(self, x: Tensor, activation: str | None = None) -> Tensor:
+        """Without the adapter. Through torch's dispatcher, the call would take longer than a small product."""
+        params = self.weight.params
+        return comfy_kitchen.int8_linear(
+            x.contiguous(),
+            *self.weight.layout_cls.get_plain_tensors(self.weight),
+            bias=self.bias,
+            out_dtype=x.dtype,
+            convrot=params.convrot,
+            convrot_groupsize=params.convrot_groupsize,
+            input_act=activation,
+        )
 
     @functools.cached_property
     def input_halves(self) -> list[tuple[slice, Linear]]:
@@ -53,7 +77,10 @@ class Linear:
             params = self.weight.layout_cls.Params(
                 self.weight.params.scale, self.weight.dtype, half.shape, convrot=True
             )
-            halves.append((span, Linear(kitchen.QuantizedTensor(half, self.weight._layout_cls, params))))
+            adapter = self.adapter and Adapter(self.adapter.down[:, span], self.adapter.up)
+            halves.append(
+                (span, Linear(kitchen.QuantizedTensor(half, self.weight._layout_cls, params), adapter=adapter))
+            )
         return halves
 
 
@@ -65,6 +92,7 @@ class Layer:
     route: Route  # the leanest that this layer allows
     convrot: bool = False
     copy_bytes: int = 0  # what borrowing allocates
+    rank: int = 0  # of its adapter
 
     @classmethod
     def opaque(cls, module: Projection, weight: Any = None, copy_bytes: int = 0) -> Layer:
@@ -78,12 +106,20 @@ class AttentionLayers:
     heads: int
     head_dim: int
 
+    @property
+    def all(self) -> tuple[Layer, ...]:
+        return *self.qkv, self.out
+
 
 @dataclass(frozen=True)
 class MlpLayers:
     expand: Layer
     contract: Layer
     gate_first: bool
+
+    @property
+    def all(self) -> tuple[Layer, ...]:
+        return self.expand, self.contract
 
 
 def is_quantized(weight: Any) -> bool:
@@ -111,7 +147,7 @@ def is_sliceable(weight: Any) -> bool:
 
 
 def route_of(weight: Any) -> Route:
-    if is_convrot(weight) and len(weight) % ROTATION == 0:
+    if is_convrot(weight) and weight.shape[0] % ROTATION == 0:
         return Route.FUSED
     return Route.WEIGHTS if is_sliceable(weight) else Route.OPAQUE
 
@@ -126,7 +162,14 @@ def select_heads(qkv: Sequence[Projection], columns: slice, inner: int) -> Proje
     if len(linears) == len(qkv) and len({type(each.weight) for each in linears}) == 1:
         weight = stack_rows([each.weight for each in linears], rows)
         bias = None if linears[0].bias is None else stack_rows([each.bias for each in linears], rows)
-        return dataclasses.replace(linears[0], weight=weight, bias=bias)
+        each_rows = len(weight) // len(linears)
+        loras = [
+            Lora(each.adapter.down, stack_rows([each.adapter.up], rows), first_output=place * each_rows)
+            for place, each in enumerate(linears)
+            if each.adapter
+        ]
+        adapter = Adapter.of(loras, len(weight), weight.device, weight.dtype)
+        return Linear(weight, linears[0].quantize_input, bias, adapter)
 
     def project_all_then_select(x: Tensor) -> Tensor:
         return torch.cat([result[:, span] for result in (each(x) for each in qkv) for span in rows], dim=1)

@@ -24,12 +24,14 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 def has_own_forward(module: Any, name: str = "forward") -> bool:
     """Whether the method was replaced, on the instance or on its class."""
     # ComfyUI undoes a patch by storing the original bound method, so an instance `forward` proves nothing.
-    method = getattr(module, name)
-    function = getattr(method, "__func__", None)
-    if function is not getattr(type(module), name) or method.__self__ is not module:
-        return True
+    return not is_stock_method(getattr(module, name), module, name)
+
+
+def is_stock_method(method: Any, module: Any, name: str) -> bool:
+    if getattr(method, "__func__", None) is not getattr(type(module), name) or method.__self__ is not module:
+        return False
     owner = next(kind for kind in type(module).__mro__ if name in vars(kind))
-    return method.__globals__["__name__"] != owner.__module__
+    return method.__globals__["__name__"] == owner.__module__
 
 
 def has_hooks(module: Any) -> bool:

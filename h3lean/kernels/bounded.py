@@ -10,8 +10,8 @@ import math
 
 from torch import Tensor
 
-from ..geometry import VAE_HEAD_DIM
-from .language import jit, tl, triton
+from ..geometry import VAE_HEAD_DIM, ceil_div
+from .language import jit, tl
 
 # Folded into Q by its norm, so that a product with K is a power of two.
 QUERY_GAIN = math.log2(math.e) / math.sqrt(VAE_HEAD_DIM)
@@ -45,7 +45,7 @@ def bounded_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     tiles, tokens, heads, _ = q.shape
     out = q.new_empty(tiles, tokens, heads * VAE_HEAD_DIM)
     operands = (TensorDescriptor.from_tensor(each.transpose(1, 2), [1, 1, BLOCK, VAE_HEAD_DIM]) for each in (q, k, v))
-    _attend[triton.cdiv(tokens, BLOCK), heads, tiles](*operands, out, tokens, BLOCK, num_warps=4, num_stages=3)
+    _attend[ceil_div(tokens, BLOCK), heads, tiles](*operands, out, tokens, BLOCK, num_warps=4, num_stages=3)
     return out
 
 

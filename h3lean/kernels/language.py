@@ -22,5 +22,5 @@ def jit(function: Callable[..., Any], dialect: Any = triton) -> Any:
         return function
     # Triton builds symbol names from the module's, which under ComfyUI is a file path.
     function.__module__ = "h3lean"
-    varying = ["tokens", "heads", "dense_tiles", "kept", "height", "columns_in", "before", "front"]
+    varying = ["tokens", "heads", "dense_tiles", "kept", "rank", "height", "columns_in", "before", "front"]
     return dialect.jit(function, do_not_specialize=varying, do_not_specialize_on_alignment=["scales"])

@@ -5,6 +5,7 @@ Both operands are rotated INT8, or both are float16.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,29 +21,37 @@ from .swiglu import swiglu_torch
 Operand = Quantized | Tensor
 
 
+@dataclass(frozen=True)
+class Weight:
+    """The product is `x @ matrix.T + bias + x @ down.T @ up.T`. `up` may lack `down`'s last ranks."""
+
+    matrix: Operand
+    bias: Tensor | None = None
+    down: Operand | None = None
+    up: Tensor | None = None
+
+
 def _launch(
-    out: Tensor,
-    x: Operand,
-    w: Operand,
-    bias: Tensor | None,
-    tail: Any,
-    extras: tuple[Any, ...],
-    pairing: tuple[int, ...] = (256, 0, 128),
+    out: Tensor, x: Operand, w: Weight, tail: Any, extras: tuple[Any, ...], pairing: tuple[int, ...] = (256, 0, 128)
 ) -> None:
     """Pair `i` multiplies by the weight rows that start at `left + i * stride` and `right + i * stride`."""
-    (inputs, input_scales), (weights, weight_scales) = (
-        (each.values, each.scales) if isinstance(each, Quantized) else (each, None) for each in (x, w)
-    )
+    (inputs, input_scales), (weights, weight_scales) = _parts(x), _parts(w.matrix)
     (tokens, depth), deep = inputs.shape, 128 // inputs.itemsize
+    lora: tuple[Any, ...] = None, None, 0
+    if w.down is not None and w.up is not None:
+        low = w.up.new_empty(tokens, len(_parts(w.down)[0]))
+        _launch(low, x, Weight(w.down), tails.plain_tail, ())
+        lora = tiles(low, 128, 64), tiles(w.up, 128, 64), w.up.shape[1]
     matmul[(processors(out.device),)](
         tiles(inputs, 128, deep),
         input_scales,
         tiles(weights, 128, deep),
         weight_scales,
-        bias,
+        w.bias,
+        *lora,
         tiles(out, 64, 128),
         tokens,
-        len(weights),
+        weights.shape[0],
         depth,
         *pairing,
         extras,
@@ -54,26 +63,26 @@ def _launch(
     )
 
 
-def project_heads_(
-    out: Tensor, x: Operand, w: Operand, rotary: Rotary, bias: Tensor | None = None, interleaved: bool = False
-) -> None:
+def _parts(x: Operand) -> tuple[Tensor, Tensor | None]:
+    return (x.values, x.scales) if isinstance(x, Quantized) else (x, None)
+
+
+def project_heads_(out: Tensor, x: Operand, w: Weight, rotary: Rotary, interleaved: bool = False) -> None:
     """Fill `out` with Q, K and V, the first two normed and rotated. `interleaved`: they alternate head by head."""
     head_dim = rotary.weights.shape[1]
     cos_sin = rotary.matrices[..., 0].transpose(1, 2).contiguous()
     tail = {64: tails.narrow_heads_tail, 128: tails.wide_heads_tail}[head_dim]
-    _launch(
-        out, x, w, bias, tail, (rotary.weights, cos_sin, rotary.eps, head_dim if interleaved else out.shape[1] // 3)
-    )
+    _launch(out, x, w, tail, (rotary.weights, cos_sin, rotary.eps, head_dim if interleaved else out.shape[1] // 3))
 
 
-def project_swiglu_(out: Tensor, x: Operand, w: Operand, gate_first: bool, bias: Tensor | None = None) -> None:
+def project_swiglu_(out: Tensor, x: Operand, w: Weight, gate_first: bool) -> None:
     half = out.shape[1]
-    _launch(out, x, w, bias, tails.swiglu_tail, (), (128, 0, half) if gate_first else (128, half, 0))
+    _launch(out, x, w, tails.swiglu_tail, (), (128, 0, half) if gate_first else (128, half, 0))
 
 
-def project_residual_(stream: Tensor, x: Operand, w: Operand, gate: Gate, bias: Tensor | None = None) -> None:
-    """`stream += gate * (x @ w.T + bias)`. An INT8 `x` has one scale a row or one a rotation."""
-    _launch(stream, x, w, bias, tails.gate_tail, (gate.table, gate.rows.index))
+def project_residual_(stream: Tensor, x: Operand, w: Weight, gate: Gate) -> None:
+    """`stream += gate * product`. An INT8 `x` has one scale a row or one a rotation."""
+    _launch(stream, x, w, tails.gate_tail, (gate.table, gate.rows.index))
 
 
 def _in_float64(x: Operand) -> Tensor:
@@ -82,14 +91,16 @@ def _in_float64(x: Operand) -> Tensor:
     return (x.values.view(len(x.values), x.scales.shape[1], -1).double() * x.scales[..., None]).flatten(1)
 
 
-def _project_torch(x: Operand, w: Operand, bias: Tensor | None) -> Tensor:
-    return (_in_float64(x) @ _in_float64(w).T + (0 if bias is None else bias)).float()
+def _project_torch(x: Operand, w: Weight) -> Tensor:
+    product = _in_float64(x) @ _in_float64(w.matrix).T + (0 if w.bias is None else w.bias)
+    if w.down is not None and w.up is not None:
+        low = _project_torch(x, Weight(w.down)).to(w.up.dtype)
+        product += low[:, : w.up.shape[1]].double() @ w.up.double().T
+    return product.float()
 
 
-def project_heads_torch_(
-    out: Tensor, x: Operand, w: Operand, rotary: Rotary, bias: Tensor | None = None, interleaved: bool = False
-) -> None:
-    product, head_dim, turning = _project_torch(x, w, bias), rotary.weights.shape[1], 2 * rotary.matrices.shape[1]
+def project_heads_torch_(out: Tensor, x: Operand, w: Weight, rotary: Rotary, interleaved: bool = False) -> None:
+    product, head_dim, turning = _project_torch(x, w), rotary.weights.shape[1], 2 * rotary.matrices.shape[1]
     for heads, weight in zip(split_heads(product, head_dim, interleaved), rotary.weights, strict=False):
         heads.copy_(torch.nn.functional.rms_norm(heads, (head_dim,), weight.float(), rotary.eps))
         pairs = heads[..., :turning].unflatten(2, (2, -1))
@@ -97,9 +108,9 @@ def project_heads_torch_(
     out.copy_(product)
 
 
-def project_swiglu_torch_(out: Tensor, x: Operand, w: Operand, gate_first: bool, bias: Tensor | None = None) -> None:
-    out.copy_(swiglu_torch(_project_torch(x, w, bias), gate_first))
+def project_swiglu_torch_(out: Tensor, x: Operand, w: Weight, gate_first: bool) -> None:
+    out.copy_(swiglu_torch(_project_torch(x, w), gate_first))
 
 
-def project_residual_torch_(stream: Tensor, x: Operand, w: Operand, gate: Gate, bias: Tensor | None = None) -> None:
-    add_gated_torch_(stream, _project_torch(x, w, bias), gate)
+def project_residual_torch_(stream: Tensor, x: Operand, w: Weight, gate: Gate) -> None:
+    add_gated_torch_(stream, _project_torch(x, w), gate)

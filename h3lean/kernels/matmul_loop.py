@@ -3,6 +3,7 @@
 A persistent program computes two 128 x 128 tiles that share their tokens: two
 heads, a gate and its up projection, or two neighbours in the residual stream.
 One warp feeds a ring of stages; two warpgroups of 64 tokens each consume it.
+An unmerged LoRA's up projection follows through the same stages, into the same registers.
 Plain Triton waits for every integer product before it starts the next.
 """
 
@@ -14,8 +15,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 from .hopper import barriers, jit, load_tile, reinterpret, release, store_through, wait_emptied, wait_filled
 
 STAGES = gl.constexpr(4)
-# Register layouts of a warpgroup's 64 x 128 result, and of both its results at once.
+# Register layouts of a warpgroup's 64 x 128 result, from integers or floats, and of both its results at once.
 TILE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+FLOATS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 PAIR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 BAND = gl.constexpr(16)
 
@@ -35,20 +37,42 @@ def _old_values(weights: gl.tensor, out: gl.tensor, step: gl.tensor, HALF: gl.co
 
 
 @jit
-def _produce(ring: gl.tuple, x: gl.tensor, w: gl.tensor, out: gl.tensor, shape: gl.tuple, ADDS: gl.constexpr) -> None:
+def _ring_for(ring: gl.tuple, source: gl.tensor) -> tuple[gl.tensor, ...]:
+    """The same stages, holding tiles of another type."""
     inputs, weights, filled, emptied = ring
+    deep: gl.constexpr = source.block_type.shape[1]
+    inputs = reinterpret(inputs, source.dtype, [STAGES, 128, deep], source.layout)
+    return inputs, reinterpret(weights, source.dtype, [2 * STAGES, 128, deep], source.layout), filled, emptied
+
+
+@jit
+def _feed(ring: gl.tuple, step: gl.tensor, x: gl.tensor, w: gl.tensor, starts: gl.tuple, depth: int) -> gl.tensor:
+    inputs, weights, filled, emptied = ring
+    token, left, right = starts
+    for k in range(0, depth, inputs.shape[2]):
+        wait_emptied(emptied, step)
+        stage = step % STAGES
+        mbarrier.expect(filled.index(stage), 3 * x.block_type.nbytes)
+        load_tile(x, [token, k], filled.index(stage), inputs.index(stage))
+        load_tile(w, [left, k], filled.index(stage), weights.index(2 * stage))
+        load_tile(w, [right, k], filled.index(stage), weights.index(2 * stage + 1))
+        step += 1
+    return step
+
+
+@jit
+def _produce(
+    ring: gl.tuple, x: gl.tensor, w: gl.tensor, lora: gl.tuple, out: gl.tensor, shape: gl.tuple, ADDS: gl.constexpr
+) -> None:
+    _, weights, filled, emptied = ring
     tokens, pairs, depth, pair_stride, left_start, right_start = shape
     step = 0
     for tile in range(gl.program_id(0), gl.cdiv(tokens, 128) * pairs, gl.num_programs(0)):
         token, pair = _locate(tile, tokens, pairs)
-        for k in range(0, depth, inputs.shape[2]):
-            wait_emptied(emptied, step)
-            stage = step % STAGES
-            mbarrier.expect(filled.index(stage), 3 * x.block_type.nbytes)
-            load_tile(x, [token, k], filled.index(stage), inputs.index(stage))
-            load_tile(w, [left_start + pair * pair_stride, k], filled.index(stage), weights.index(2 * stage))
-            load_tile(w, [right_start + pair * pair_stride, k], filled.index(stage), weights.index(2 * stage + 1))
-            step += 1
+        starts = token, left_start + pair * pair_stride, right_start + pair * pair_stride
+        step = _feed(ring, step, x, w, starts, depth)
+        if len(lora) > 0:
+            step = _feed(_ring_for(ring, lora[0]), step, lora[0], lora[1], starts, lora[2])
         if ADDS:  # the old values of the result follow in two more stages, so that they too arrive ahead of need
             for side in gl.static_range(2):
                 wait_emptied(emptied, step)
@@ -139,6 +163,20 @@ def _accumulate_runs(
 
 
 @jit
+def _add_floats(
+    ring: gl.tuple, first: gl.tensor, steps: int, left: gl.tensor, right: gl.tensor, HALF: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    _, _, filled, emptied = ring
+    a, b = gl.convert_layout(left, FLOATS, assert_trivial=True), gl.convert_layout(right, FLOATS, assert_trivial=True)
+    for step in range(first, first + steps):
+        wait_filled(filled, step)
+        a, b = _multiply(ring, step, a, True, HALF, 0), _multiply(ring, step, b, True, HALF, 1)
+        a, b = warpgroup_mma_wait(0, deps=[a, b])
+        release(emptied, step)
+    return gl.convert_layout(a, TILE, assert_trivial=True), gl.convert_layout(b, TILE, assert_trivial=True)
+
+
+@jit
 def columns() -> gl.tensor:
     return gl.arange(0, 128, gl.SliceLayout(0, TILE))[None, :]
 
@@ -163,6 +201,7 @@ def _consume(
     staging: gl.tensor,
     scales: gl.tuple,
     biases: gl.tuple,
+    lora: gl.tuple,
     out: gl.tensor,
     shape: gl.tuple,
     extras: gl.tuple,
@@ -174,6 +213,7 @@ def _consume(
     """With ADDS, TAIL returns an update to add to `out`; otherwise it stores both tiles. RUNS: a scale a rotation."""
     inputs, weights, filled, emptied = ring
     tokens, pairs, depth, pair_stride, left_start, right_start = shape
+    ONE_BY_ONE: gl.constexpr = ADDS and len(lora) == 0  # scaling both tiles first would spill registers
     step, steps = 0, depth // inputs.shape[2]
     for tile in range(gl.program_id(0), gl.cdiv(tokens, 128) * pairs, gl.num_programs(0)):
         token, pair = _locate(tile, tokens, pairs)
@@ -189,9 +229,18 @@ def _consume(
             left, right = _accumulate(ring, step, steps, HALF)
             left, right = left * token_scale, right * token_scale
         step += steps
+        if not ONE_BY_ONE:
+            left = _scale_and_shift(left, left_start + column, scales, biases)
+            right = _scale_and_shift(right, right_start + column, scales, biases)
+        if len(lora) > 0:
+            lora_steps = gl.cdiv(lora[2], lora[0].block_type.shape[1])
+            left, right = _add_floats(_ring_for(ring, lora[0]), step, lora_steps, left, right, HALF)
+            step += lora_steps
         if ADDS:
             for side in gl.static_range(2):
-                update = _scale_and_shift(right if side else left, column + side * 128, scales, biases)
+                update = right if side else left
+                if ONE_BY_ONE:
+                    update = _scale_and_shift(update, column + side * 128, scales, biases)
                 update = TAIL(update, token, column + side * 128, tokens, pairs, extras)
                 wait_filled(filled, step)
                 total = _old_values(weights, out, step, HALF).load(TILE).to(gl.float32) + update
@@ -199,8 +248,6 @@ def _consume(
                 release(emptied, step)
                 step += 1
         else:
-            left = _scale_and_shift(left, left_start + column, scales, biases)
-            right = _scale_and_shift(right, right_start + column, scales, biases)
             TAIL(left, right, staging.index(HALF), out, token, column, tokens, extras)
     tma.store_wait(0)
 
@@ -212,6 +259,9 @@ def matmul(
     w: gl.tensor,
     w_scales: gl.tensor,
     bias: gl.tensor,
+    low: gl.tensor,
+    up: gl.tensor,
+    rank: int,
     out: gl.tensor,
     tokens: int,
     width: int,
@@ -234,12 +284,13 @@ def matmul(
     staging = gl.allocate_shared_memory(out.dtype, [2, 64, 128], out.layout)
     scales = () if x_scales is None else (x_scales, w_scales)
     biases = () if bias is None else (bias,)
+    lora = () if low is None else (low, up, rank)
     shape = (tokens, width // 256, depth, pair_stride, left_start, right_start)
     gl.warp_specialize(
         [
-            (_consume, (ring, staging, scales, biases, out, shape, extras, TAIL, ADDS, RUNS, gl.constexpr(0))),
-            (_consume, (ring, staging, scales, biases, out, shape, extras, TAIL, ADDS, RUNS, gl.constexpr(1))),
-            (_produce, (ring, x, w, out, shape, ADDS)),
+            (_consume, (ring, staging, scales, biases, lora, out, shape, extras, TAIL, ADDS, RUNS, gl.constexpr(0))),
+            (_consume, (ring, staging, scales, biases, lora, out, shape, extras, TAIL, ADDS, RUNS, gl.constexpr(1))),
+            (_produce, (ring, x, w, lora, out, shape, ADDS)),
         ],
         [4, 1],
         [240, 24],

@@ -93,6 +93,21 @@ def narrow_heads_tail(
 
 
 @jit
+def plain_tail(
+    left: gl.tensor,
+    right: gl.tensor,
+    staging: gl.tensor,
+    out: gl.tensor,
+    token: gl.tensor,
+    column: gl.tensor,
+    tokens: int,
+    extras: gl.tuple,
+) -> None:
+    store_through(staging, out, (token, column), left)
+    store_through(staging, out, (token, column + 128), right)
+
+
+@jit
 def swiglu_tail(
     gate: gl.tensor,
     up: gl.tensor,

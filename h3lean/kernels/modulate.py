@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .language import jit, tl, triton
+from ..geometry import power_of_two
+from .language import jit, tl
 from .operands import Norm
 
 
@@ -35,7 +36,7 @@ def modulate(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
     out = torch.empty_like(x, dtype=dtype)
     width = x.shape[1]
     _modulate[(len(x),)](
-        x, out, norm.gain, norm.shift, norm.rows.index, norm.eps, width, triton.next_power_of_2(width), num_warps=8
+        x, out, norm.gain, norm.shift, norm.rows.index, norm.eps, width, power_of_two(width), num_warps=8
     )
     return out
 

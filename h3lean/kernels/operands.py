@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -35,6 +35,8 @@ class TokenRows:
         return cls(tuple(zip([0, *stops[:-1]], stops, rows.tolist(), strict=True)), index.int())
 
     def __getitem__(self, span: slice) -> TokenRows:
+        if span.stop - span.start == self.index.shape[0]:
+            return self
         runs = []
         for start, stop, row in self.runs:
             first, last = max(start, span.start), min(stop, span.stop)
@@ -55,7 +57,7 @@ class Norm:
     rows: TokenRows
 
     def __getitem__(self, span: slice) -> Norm:
-        return replace(self, rows=self.rows[span])
+        return Norm(self.gain, self.shift, self.eps, self.rows[span])
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,10 @@ class Gate:
     rows: TokenRows
 
     def __getitem__(self, span: slice) -> Gate:
-        return replace(self, rows=self.rows[span])
+        return Gate(self.table, self.rows[span])
 
     def times(self, factor: float) -> Gate:
-        return replace(self, table=self.table * factor)
+        return Gate(self.table * factor, self.rows)
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Rotary:
     matrices: Tensor
 
     def __getitem__(self, span: slice) -> Rotary:
-        return replace(self, matrices=self.matrices[span])
+        return Rotary(self.weights, self.eps, self.matrices[span])
 
 
 def rotation_matrices(cos: Tensor, sin: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ import functools
 import torch
 from torch import Tensor
 
-from ..geometry import ROTATION
-from .language import jit, tl, triton
+from ..geometry import ROTATION, ceil_div, power_of_two
+from .language import jit, tl
 from .modulate import modulate_torch
 from .operands import Norm, Quantized
 
@@ -137,9 +137,9 @@ def quantize_rows(x: Tensor, norm: Norm | None = None) -> Quantized:
     """One scale a row, as the ConvRot format has it."""
     tokens, width = x.shape
     out = Quantized.empty(tokens, width, 1, x.device)
-    runs = max(16, triton.next_power_of_2(width // ROTATION))
+    runs = max(16, power_of_two(width // ROTATION))
     tables = (norm.gain, norm.shift, norm.rows.index, norm.eps) if norm else (None, None, None, 0.0)
-    _quantize_rows[(triton.cdiv(tokens, ROWS_PER_PROGRAM),)](
+    _quantize_rows[(ceil_div(tokens, ROWS_PER_PROGRAM),)](
         x, out.values, out.scales, *tables, tokens, width, runs, ROWS_PER_PROGRAM, num_warps=runs // 16, num_stages=1
     )
     return out
@@ -148,7 +148,7 @@ def quantize_rows(x: Tensor, norm: Norm | None = None) -> Quantized:
 def quantize_runs_(out: Quantized, x: Tensor) -> None:
     """One scale a rotation, so that head groups can fill their columns of `out` independently."""
     tokens, width = x.shape
-    _quantize_runs[triton.cdiv(tokens, RUNS_PER_PROGRAM), width // ROTATION](
+    _quantize_runs[ceil_div(tokens, RUNS_PER_PROGRAM), width // ROTATION](
         x, out.values, out.scales, tokens, x.stride(0), out.values.stride(0), RUNS_PER_PROGRAM
     )
 

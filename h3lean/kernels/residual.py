@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from .language import jit, tl, triton
+from ..geometry import ceil_div
+from .language import jit, tl
 from .operands import Gate
 
 BLOCK = 2048
@@ -25,7 +26,7 @@ def _add_gated(
 
 def add_gated_(x: Tensor, update: Tensor, gate: Gate) -> None:
     width = x.shape[1]
-    _add_gated[len(x), triton.cdiv(width, BLOCK)](x, update.contiguous(), gate.table, gate.rows.index, width, BLOCK)
+    _add_gated[len(x), ceil_div(width, BLOCK)](x, update.contiguous(), gate.table, gate.rows.index, width, BLOCK)
 
 
 def add_gated_torch_(x: Tensor, update: Tensor, gate: Gate) -> None:

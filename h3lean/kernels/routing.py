@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..geometry import TILE, ceil_div, spans
-from .language import jit, tl, triton
+from ..geometry import TILE, ceil_div, power_of_two, spans
+from .language import jit, tl
 from .scores import KEY_BLOCK, SAMPLES, Rounded
 
 # A tile always attends its own two blocks and one on either side.
@@ -151,7 +151,7 @@ def route(q: Rounded, k: Rounded, v: Tensor, pattern: Pattern) -> Routes:
     _score[ceil_div(tiles, 64), ceil_div(candidates, 64), heads](
         q.means, k.means, pattern.forced, scores, tokens, pattern.pooled
     )
-    width = max(512, triton.next_power_of_2(candidates))
+    width = max(512, power_of_two(candidates))
     _select[tiles, heads](
         scores,
         k.scales,

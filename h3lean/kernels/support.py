@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..progress import loading
 from . import language
 from .bounded import bounded_attention, bounded_attention_torch
 from .modulate import modulate, modulate_torch
@@ -34,8 +35,8 @@ class Platform:
     def why_no_triton(self) -> str | None:
         return "kernels=no_triton" if self.kernels == "no_triton" else _failure(_try_triton, self.device, self.dtype)
 
-    def why_no_hopper_matmul(self) -> str | None:
-        return self._why_no_hopper() or _failure(_try_matmul, self.device)
+    def why_no_hopper_matmul(self, with_lora: bool = False) -> str | None:
+        return self._why_no_hopper() or _failure(_try_matmul, self.device, with_lora)
 
     def why_no_hopper_attention(self, kind: str) -> str | None:
         """`kind` is exact, int8 or sparse."""
@@ -94,38 +95,40 @@ def _try_triton(device: torch.device, dtype: torch.dtype) -> None:
     sample = _sampler(device, dtype)
     x = sample(4, 256)
     norm = Norm(sample(1, 256), sample(1, 256), 1e-5, TokenRows.from_runs([(0, 4, 0)], x))
-    with torch.cuda.device(device):
+    with loading("Triton kernels"), torch.cuda.device(device):
         _require_close(modulate(x, norm, dtype), modulate_torch(x, norm, dtype))
 
 
-def _try_matmul(device: torch.device) -> None:
-    logger.info("h3lean: loading the Hopper matrix kernels; the first time, they compile")
+@loading("Hopper matrix kernels")
+def _try_matmul(device: torch.device, with_lora: bool) -> None:
     sample = _sampler(device)
     x, w = sample(200, 768), quantize_torch(sample(768, 768) / 32)
     rotary = Rotary(sample(2, 128), 1e-5, rotation_matrices(*sample(2, 200, 48)))
-    _try_tails(x, [quantize_torch(x), quantize_torch(x, scales=3)], w, rotary, None)
+    lora = (quantize_torch(sample(256, 768) / 32), sample(768, 72) / 8) if with_lora else ()
+    _try_tails(x, [quantize_torch(x), quantize_torch(x, scales=3)], (w, None, *lora), rotary)
 
 
+@loading("Hopper VAE kernels")
 def _try_decoder(device: torch.device, dtype: torch.dtype, int8: bool) -> None:
-    logger.info("h3lean: loading the Hopper VAE kernels; the first time, they compile")
     sample = _sampler(device, dtype)
     x, w = sample(200, 768), sample(768, 768) / 32
     rotary = Rotary(sample(2, 64).float(), 1e-5, rotation_matrices(*sample(2, 200, 24)))
-    _try_tails(x, [quantize_torch(x) if int8 else x], quantize_torch(w) if int8 else w, rotary, sample(768))
+    _try_tails(x, [quantize_torch(x) if int8 else x], (quantize_torch(w) if int8 else w, sample(768)), rotary)
     q, k, v = split_heads(x[None] / 4, 64, interleaved=True)
     with torch.cuda.device(device):
         _require_close(bounded_attention(q, k, v), bounded_attention_torch(q, k, v))
 
 
-def _try_tails(stream: Tensor, inputs: list[Any], w: Any, rotary: Rotary, bias: Tensor | None) -> None:
+def _try_tails(stream: Tensor, inputs: list[Any], weight: tuple[Any, ...], rotary: Rotary) -> None:
     from . import matmul
 
+    w = matmul.Weight(*weight)
     gate = Gate(stream[:1], TokenRows.from_runs([(0, len(stream), 0)], stream))
 
     def result(function: Any, width: int, *operands: Any) -> Tensor:
         out = stream[:, :width].clone()
         with torch.cuda.device(stream.device):
-            function(out, *operands, bias)
+            function(out, *operands)
         return out
 
     cases = (
@@ -141,10 +144,10 @@ def _try_tails(stream: Tensor, inputs: list[Any], w: Any, rotary: Rotary, bias: 
         _require_close(actual.result(), result(twin, *operands))
 
 
+@loading("Hopper attention kernels")
 def _try_attention(device: torch.device, kind: str) -> None:
     from .flash import exact_flash, int8_flash
 
-    logger.info("h3lean: loading the Hopper %s attention kernels; the first time, they compile", kind)
     q, k, v = _sampler(device)(300, 3, 2, 128).unbind(1)
     # Every block is kept, so that rounding cannot change the choice.
     pattern = Pattern(torch.arange(3, device=device).int(), 1, q.new_zeros(4, dtype=torch.int8), 4, pooled=True)

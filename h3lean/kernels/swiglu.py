@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 from torch.nn import functional
 
-from .language import jit, tl, triton
+from ..geometry import ceil_div
+from .language import jit, tl
 
 BLOCK = 2048
 
@@ -31,7 +32,7 @@ def _halves(both: Tensor, gate_first: bool) -> tuple[Tensor, Tensor]:
 def swiglu(both: Tensor, gate_first: bool, factor: float = 1.0) -> Tensor:
     gate, up = _halves(both.contiguous(), gate_first)
     out = both.new_empty(gate.shape)
-    _swiglu[len(out), triton.cdiv(out.shape[1], BLOCK)](gate, up, out, factor, out.shape[1], BLOCK)
+    _swiglu[len(out), ceil_div(out.shape[1], BLOCK)](gate, up, out, factor, out.shape[1], BLOCK)
     return out
 
 

@@ -61,7 +61,7 @@ class Costs:
         if not tokens:
             return replace(plan, peak_bytes=peak + single.OVERHEAD_BYTES)
         # Its tokens cost what a forward of their own would, with two rounds' results in place of the kernel's scratch.
-        weights = 2 * work.weight_copy_bytes if card.has_model else self._weight_bytes
+        weights = 2 * work.weight_copy_bytes if card.has_model else self._weight_bytes + single.adapter_bytes(work)
         own = replace(
             work, tokens=tokens, attention_scratch=2 * self._result_bytes / q_bytes, weight_copy_bytes=weights
         )

@@ -37,7 +37,7 @@ class DecoderBlock:
 
     @property
     def layers(self) -> list[Layer]:
-        return [*self.attention.qkv, self.attention.out, self.mlp.expand, self.mlp.contract]
+        return [*self.attention.all, *self.mlp.all]
 
 
 def why_not_fused(blocks: Sequence[DecoderBlock], platform: Platform) -> str | None:

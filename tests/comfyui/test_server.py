@@ -1,5 +1,9 @@
 """The pack in a real server, loaded from `custom_nodes`. On a GPU that runs with dynamic VRAM."""
 
+import asyncio
+import re
+import shutil
+
 import pytest
 import torch
 from support import CLIP, CUT, error, frames_of, miniature
@@ -32,6 +36,34 @@ def test_the_pack_registers_its_nodes(server):
     nodes = server.request("/object_info")
     assert [*nodes["H3LeanModel"]["input"]["required"]] == ["model", "attention", "memory"]
     assert nodes["H3LeanSparse"]["input"]["required"]["density"][1]["default"] == 0.15
+
+
+@pytest.mark.hopper
+def test_nodes_say_that_kernels_are_loading(comfyui, server):
+    import aiohttp
+
+    async def texts(fresh):
+        async with aiohttp.ClientSession() as session, session.ws_connect(fresh.url + "/ws") as socket:
+            await asyncio.to_thread(fresh.run, nodes)
+            async for message in socket:
+                if message.type is aiohttp.WSMsgType.BINARY:  # an event's number, then a node's id after its length
+                    end = 8 + int.from_bytes(message.data[4:8], "big")
+                    yield nodes[message.data[8:end].decode()]["class_type"], message.data[end:].decode()
+
+    async def first_three(fresh):
+        found = {}
+        async for node, text in texts(fresh):
+            if kind := re.match(r"Loading the Hopper (\w+) kernels", text):
+                found[kind[1]] = node
+            if len(found) == 3:
+                break
+        return found
+
+    nodes, base = graph(CLIP, "file", "mini", "int8"), server.log.parent / "fresh"
+    shutil.copytree(server.log.parent / "models", base / "models")
+    with serve(comfyui, base) as fresh:
+        found = asyncio.run(asyncio.wait_for(first_three(fresh), 120))
+    assert found == {"matrix": "H3LeanModel", "attention": "H3LeanModel", "VAE": "H3LeanDecodeVideo"}
 
 
 def test_sampling_with_a_lora_matches_stock(server):

@@ -5,9 +5,10 @@ import json
 import pytest
 import torch
 from sampling import ROUNDING, blocks, engine, lean, sample
-from support import CUT, DEVICE, error, identical, miniature
+from support import CUT, DEVICE, error, identical, miniature, randn
 
 from h3lean import synthetic
+from h3lean.geometry import Clip
 from h3lean.hosts.comfyui import standalone
 from h3lean.synthetic import lora
 
@@ -74,6 +75,54 @@ def test_a_lora_on_fc2_alone_reaches_int8_weights(int8_model, bypass):
     load = comfy.sd.load_bypass_lora_for_models if bypass else comfy.sd.load_lora_for_models
     assert error(sample(load(lean(int8_model, **CUT), None, adapter, 1.0, 0.0)[0]), expected) < 0.04
     assert error(sample(exact), expected) > 0.1
+
+
+def bypassed(patcher, change=lambda tensors: tensors, strength=1.0):
+    import comfy.sd
+
+    return comfy.sd.load_bypass_lora_for_models(
+        patcher, None, change(lora(miniature(), synthetic.LINEARS)), strength, 0
+    )[0]
+
+
+def with_extra(suffix, value):
+    return lambda tensors: tensors | {name.replace("lora_A.weight", suffix): value for name in tensors if "_A" in name}
+
+
+@pytest.mark.parametrize(
+    ("change", "opaque"),
+    [(with_extra("alpha", torch.tensor(3.0)), False), (with_extra("dora_scale", torch.ones(1, 1)), True)],
+)
+def test_only_plain_bypass_loras_are_sliced_by_head(model, change, opaque):
+    adapted = bypassed(model, change, strength=-0.7)
+    expected, patched = sample(adapted), lean(adapted, **CUT)
+    assert error(sample(patched), expected) < 5 * ROUNDING
+    assert ("8 layers through the host's own code" in engine(patched).report) == opaque
+
+
+def test_bypass_loras_add_up_and_other_wrappers_keep_their_place(model):
+    from comfy.weight_adapter import BypassForwardHook, LoRAAdapter
+
+    attn = blocks(model)[0].attn
+    attn.out_proj.forward = lambda x, forward=attn.out_proj.forward: 2 * forward(x)
+    for seed, (layer, rank) in enumerate([(attn.qkv_proj, 3), (attn.qkv_proj, 6), (attn.out_proj, 2)]):
+        up, down = randn(layer.out_features, rank, seed=seed), randn(rank, layer.in_features, seed=seed + 5) / 40
+        BypassForwardHook(layer, LoRAAdapter(set(), (up, down, None, None, None, None)), 0.5 + seed).inject()
+    patched = lean(model, **CUT)
+    assert error(sample(patched), sample(model)) < 5 * ROUNDING
+    assert "1 layers through the host's own code" in engine(patched).report
+
+
+@pytest.mark.parametrize("kernels", ["auto", "kitchen"])
+@pytest.mark.parametrize("settings", [CUT, {"memory": "lowest"}, {"devices": [DEVICE] * 2, "split": "blocks"}], ids=str)
+def test_a_bypass_lora_on_int8_weights_is_as_accurate_as_the_hosts_layers(int8_model, kernels, settings):
+    clip, adapted = Clip(384, 256, 22), bypassed(int8_model)
+    exact = sample(bypassed(standalone.load(synthetic.in_float32(miniature("int8")), torch.float32)), clip)[0]
+    ours = sample(lean(adapted, kernels=kernels, **settings), clip)[0]
+    for block in blocks(adapted):  # stock drops the LoRA of fc2, so the host's layers run inside our schedule
+        for name in synthetic.LINEARS:
+            block.get_submodule(name).register_forward_hook(lambda *_: None)
+    assert error(ours, exact) < 1.15 * error(sample(lean(adapted), clip)[0], exact)
 
 
 def test_a_weight_function_runs_once_a_block_not_once_a_chunk(model):

@@ -3,13 +3,14 @@
 import pytest
 import torch
 from diffusers.models.transformers.transformer_minimax_h3 import _apply_rotary_emb
+from peft import LoraConfig
 from support import DEVICE, error, identical
 
 import h3lean
 from h3lean import Sparse, synthetic
 from h3lean.cli.measure import StepMeter
 from h3lean.geometry import Clip
-from h3lean.hosts.diffusers.standalone import inputs, load, twin
+from h3lean.hosts.diffusers.standalone import LINEARS, inputs, load, twin
 
 pytestmark = pytest.mark.gpu
 
@@ -38,6 +39,23 @@ def test_plans_cover_their_peak_and_change_no_bit(model, kernels, mode):
         results.append(meter(lean, **arguments, return_dict=False))
         assert 0.6 < meter.peak_bytes / lean.h3lean.engine.plan.peak_bytes <= 1
     assert identical(*results)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "kitchen"])
+def test_plans_cover_an_unmerged_lora(tensors, kernels):
+    model, results = load(tensors, torch.bfloat16), []
+    model.add_adapter(LoraConfig(r=128, init_lora_weights=False, target_modules=LINEARS))
+    arguments = inputs(model, Clip(1056, 608, 107))
+    for cuts in ({}, {"heads_per_group": 6, "chunk_tokens": 1408}, {"heads_per_group": 2, "chunk_tokens": 512}):
+        lean, meter = h3lean.optimize(twin(model), kernels=kernels, memory="lowest", **cuts), StepMeter(DEVICE)
+        lean(**arguments)
+        results.append(meter(lean, **arguments, return_dict=False))
+        assert 0.6 < meter.peak_bytes / lean.h3lean.engine.plan.peak_bytes <= 1
+        assert "host's own code" not in lean.h3lean.report
+        if "Hopper INT8" in lean.h3lean.report:
+            assert identical(results[-1], results[0])
+    with torch.no_grad():
+        assert error(results[-1], model(**arguments, return_dict=False)) < 0.04
 
 
 def last_rows_in_float32(model, arguments):

@@ -21,18 +21,20 @@ LENGTHS = [1, 63, 128, 129, 1000, 4289]
 def test_every_kernel_family_is_in_use():
     platform = Platform(DEVICE, BF16)
     reasons = (
-        platform.why_no_hopper_matmul(),
+        *(platform.why_no_hopper_matmul(with_lora) for with_lora in (False, True)),
         *(platform.why_no_hopper_attention(kind) for kind in ("exact", "int8", "sparse")),
         *(Platform(DEVICE, torch.float16).why_no_hopper_decoder(int8) for int8 in (False, True)),
     )
-    assert reasons == (None,) * 6
+    assert reasons == (None,) * 7
 
 
 @pytest.mark.parametrize("tokens", LENGTHS)
-def test_products(tokens):
+@pytest.mark.parametrize("rank", [0, 8, 392])
+def test_products(tokens, rank):
     from h3lean.kernels import matmul
 
-    x, w = randn(tokens, 1280, dtype=BF16), quantize_torch(randn(1536, 1280, seed=1) / 36)
+    lora = (quantize_torch(randn(512, 1280, seed=3) / 36), randn(1536, rank, dtype=BF16) / rank**0.5) if rank else ()
+    x, w = randn(tokens, 1280, dtype=BF16), matmul.Weight(quantize_torch(randn(1536, 1280, seed=1) / 36), None, *lora)
     rows, runs = quantize_torch(x), quantize_torch(x * torch.arange(1280, device=DEVICE) / 640, scales=5)
     angles = randn(tokens, 48)
     rotary = Rotary(randn(2, 128, dtype=BF16), 1e-5, rotation_matrices(angles.cos(), angles.sin()).to(BF16))
@@ -60,15 +62,15 @@ def test_products_of_the_vae(tokens, operand):
     def half(*shape, seed=0):
         return randn(*shape, dtype=torch.float16, seed=seed)
 
-    x, w, bias = operand(half(tokens, 1280)), operand(half(1536, 1280, seed=1) / 36), half(1536)
+    x, w = operand(half(tokens, 1280)), matmul.Weight(operand(half(1536, 1280, seed=1) / 36), half(1536))
     rotary = Rotary(randn(2, 64), 1e-5, rotation_matrices(half(tokens, 24).cos(), half(tokens, 24).sin()))
     gate = Gate(half(1, 1536), TokenRows.from_runs([(0, tokens, 0)], half(tokens)))
     for name, width, operands in (
-        ("swiglu", 768, (True, bias)),
-        ("swiglu", 768, (False, bias)),
-        ("heads", 1536, (rotary, bias, True)),
-        ("heads", 1536, (rotary, bias, False)),
-        ("residual", 1536, (gate, bias)),
+        ("swiglu", 768, (True,)),
+        ("swiglu", 768, (False,)),
+        ("heads", 1536, (rotary, True)),
+        ("heads", 1536, (rotary, False)),
+        ("residual", 1536, (gate,)),
     ):
         actual, expected = half(tokens + 200, width, seed=2), half(tokens + 200, width, seed=2)
         getattr(matmul, f"project_{name}_")(actual[:tokens], x, w, *operands)

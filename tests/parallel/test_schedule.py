@@ -123,12 +123,13 @@ def test_a_residual_that_is_moved_unseen_is_an_error(model):
         run(sharded)
 
 
-def test_a_peft_lora_stays_on_the_models_card():
+@pytest.mark.parametrize("dora", [False, True])
+def test_a_plain_lora_travels_and_others_stay_on_the_models_card(dora):
     model = float_model()
-    model.add_adapter(LoraConfig(r=4, init_lora_weights=False, target_modules=["to_k", "ff.net.2"]))
+    model.add_adapter(LoraConfig(r=4, init_lora_weights=False, target_modules=["to_k", "ff.net.2"], use_dora=dora))
     sharded = lean(model, devices=devices(3))
     assert error(run(sharded), run(model)) < ROUNDING
-    assert "only heads, as some layers" in sharded.h3lean.report
+    assert ("only heads, as some layers" in sharded.h3lean.report) == dora
 
 
 def test_offloaded_blocks_are_lent_as_they_arrive():

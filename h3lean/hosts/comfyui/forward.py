@@ -168,8 +168,13 @@ class LeanForward:
 
 
 def _standing_in(module: Any, forward: Callable[..., Any]) -> Any:
-    # A torch.compile node further on must call the schedule, not trace it.
-    return replaced(module, "forward", torch.compiler.disable(functools.partial(forward, module)))
+    return replaced(module, "forward", functools.partial(_untraced, forward, module))
+
+
+@torch.compiler.disable
+def _untraced(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A torch.compile node further on must call the schedule, not trace it."""
+    return forward(*args, **kwargs)
 
 
 def _final_layer(

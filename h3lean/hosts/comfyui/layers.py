@@ -13,9 +13,11 @@ import comfy.quant_ops
 import torch
 from torch import Tensor
 
+from ...block.adapters import Adapter, Lora, rank_of
 from ...block.weights import AttentionLayers, Layer, Linear, MlpLayers, is_convrot, is_quantized, route_of
 from ...plan import Route
-from ..modules import is_patched
+from ..modules import has_hooks
+from .bypass import bypass_loras
 
 
 def attention_layers(attn: Any, device: torch.device, dtype: torch.dtype) -> AttentionLayers:
@@ -31,34 +33,33 @@ def lend(module: Any, device: torch.device, dtype: torch.dtype, in_vae: bool = F
     """The VAE's blocks add biases, and return each weight before they borrow the next."""
     weight: Any = getattr(module, "weight", None)
     float_bytes = module.in_features * module.out_features * dtype.itemsize
-    route = route_of(weight)
-    if not _is_plain(module) or route is Route.OPAQUE or not (in_vae or module.bias is None):
+    route, loras = route_of(weight), bypass_loras(module)
+    if (
+        loras is None
+        or not _is_plain(module)
+        or route is Route.OPAQUE
+        or (loras if in_vae else module.bias is not None)
+    ):
         return Layer.opaque(module, weight, float_bytes)
 
     stays_quantized = _stays_quantized(module, dtype)
-    off_device = weight.device != device
     if getattr(module, "weight_lowvram_function", None) or module.weight_function:
         copy_bytes = 2 * float_bytes  # a LoRA is merged in floats on the way
     elif not stays_quantized and (is_quantized(weight) or weight.dtype != dtype):
         copy_bytes = float_bytes
     else:
-        copy_bytes = weight.nbytes if off_device and not hasattr(module, "_v") else 0
-    route = route if stays_quantized else Route.WEIGHTS
-    return Layer(lambda: _borrow(module, device, dtype, alone=in_vae), route, is_convrot(weight), copy_bytes)
+        copy_bytes = 0 if hasattr(module, "_v") or weight.device == device else weight.nbytes
+    borrow = functools.partial(_borrow, module, loras, device, dtype, alone=in_vae)
+    return Layer(borrow, route if stays_quantized else Route.WEIGHTS, is_convrot(weight), copy_bytes, rank_of(loras))
 
 
 def _is_plain(module: Any) -> bool:
-    """Whether the layer is a cast followed by a product, and nothing else."""
+    """Whether the layer's own forward is a cast followed by a product, and nothing else."""
     kind = type(module)
     known = kind in (comfy.ops.disable_weight_init.Linear, comfy.ops.manual_cast.Linear) or (
         kind.__module__ == "comfy.ops" and kind.__qualname__.endswith("MixedPrecisionOps.Linear")
     )
-    return (
-        known
-        and not is_patched(module)
-        and not getattr(module, "comfy_force_forward", False)
-        and getattr(module, "pre_quant_scale", None) is None
-    )
+    return known and not has_hooks(module) and getattr(module, "pre_quant_scale", None) is None
 
 
 def _stays_quantized(module: Any, dtype: torch.dtype) -> bool:
@@ -74,11 +75,12 @@ def _quantizes_input(module: Any) -> bool:
 
 
 @contextmanager
-def _borrow(module: Any, device: torch.device, dtype: torch.dtype, alone: bool) -> Iterator[Linear]:
+def _borrow(module: Any, loras: list[Lora], device: torch.device, dtype: torch.dtype, alone: bool) -> Iterator[Linear]:
     quantized = _stays_quantized(module, dtype)
     # Unless it was prefetched, a streamed weight lands in a staging buffer that the next cast reuses.
     staged = not alone and module.weight.device != device and not hasattr(module, "_prefetch")
     quantize_input = _input_quantizer(module, device) if quantized and _quantizes_input(module) else None
+    adapter = Adapter.of(loras, module.out_features, device, dtype)
     with comfy.ops.CastBiasWeightContext(
         module,
         device=device,
@@ -92,7 +94,7 @@ def _borrow(module: Any, device: torch.device, dtype: torch.dtype, alone: bool) 
             weight = weight.dequantize()
         elif staged:
             weight = weight.clone()
-        linear = Linear(weight if weight.dtype == dtype else weight.to(dtype), quantize_input, bias)
+        linear = Linear(weight if weight.dtype == dtype else weight.to(dtype), quantize_input, bias, adapter)
         if not staged:
             yield linear
     if staged:

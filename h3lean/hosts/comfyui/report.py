@@ -11,13 +11,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from comfy.ldm.minimax import model as h3
-from comfy_execution.utils import get_executing_context
 
 from ...attention.choice import AttentionChoice
 from ...block.engine import Engine, Job
 from ...plan import GIB
+from ...progress import shown_by
 from ..modules import has_own_forward
-from .environment import is_ours, pack_of
+from .display import show_on_model_node
+from .environment import pack_of
 
 
 class RunReport:
@@ -34,7 +35,8 @@ class RunReport:
         self.engine.start_run()
         self._seconds, self._attention_steps, self._running, self.text = {}, {}, True, ""
         try:
-            yield
+            with shown_by(show_on_model_node):
+                yield
         finally:
             self._running = False
             if self.text:
@@ -52,7 +54,7 @@ class RunReport:
         for name in choice.picked or ["another patch's"]:
             self._attention_steps.setdefault(name, set()).add(step)
         self.text = "\n".join(self._lines(patcher, job, options))
-        _show(self.text)
+        show_on_model_node(self.text)
 
     def _lines(self, patcher: Any, job: Job, options: dict[str, Any]) -> Iterator[str]:
         assert self.engine.plan
@@ -97,29 +99,3 @@ def _other_patches(patcher: Any, options: dict[str, Any], override_ran: bool) ->
 def _pack_name(function: Any) -> str:
     pack = pack_of(getattr(function, "func", function))
     return pack.name if pack else "another node"
-
-
-def _show(text: str) -> None:
-    if not (running := get_executing_context()):
-        return  # there is no server
-    from comfy_execution.progress import get_progress_state
-    from server import PromptServer
-
-    graph, server = get_progress_state().dynprompt, PromptServer.instance
-    server.send_progress_text(text, graph.get_display_node_id(_model_node(graph, running.node_id)), server.client_id)
-
-
-def _model_node(graph: Any, sampler: str) -> str:
-    """Looked up each time, because ComfyUI hands a cached model to a node of any id."""
-    from .upstream import class_of, links
-
-    queue = [sampler]
-    for node_id in queue:
-        for source, slot in links(graph.get_node(node_id)).values():
-            node_class = class_of(graph.get_node(source))
-            kind = node_class.RETURN_TYPES[slot]
-            if kind == "MODEL" and is_ours(node_class):
-                return source
-            if kind not in ("LATENT", "CONDITIONING", "SIGMAS") and source not in queue:
-                queue.append(source)
-    return sampler

@@ -18,12 +18,14 @@ from ...geometry import VIDEO_CHANNELS
 from ...kernels.support import Platform
 from ...parallel import cards
 from ...plan import MIB
+from ...progress import shown_by
 from ...settings import Settings
 from ...vae.frames import Deliver, Sink, TensorSink, delivery
 from ...vae.latents import require_latent
 from ...vae.recovery import Needs, Recovery
 from ..modules import replaced
 from .decoder import block_arguments, lean_decoder
+from .display import show_on_running_node
 from .encoder import fused_encoder
 from .memory import VaeHost, require_system_memory
 from .rescue import rescued
@@ -104,6 +106,7 @@ class LeanVae:
         model, needs = self.first_stage_model, Needs(int(self.memory_used_encode(shape, self.vae_dtype)))
         with (
             management.cuda_device_context(self.device),
+            shown_by(show_on_running_node),
             _guarded(self, "encode", needs) as recovery,
             fused_encoder(model, Platform(self.device, self.vae_dtype, self.kernels)),
             replaced(model, "encode", recovery.guard(model.encode, making_room=True)),
@@ -126,7 +129,7 @@ def is_streaming(vae: Any) -> bool:
 def decoding(vae: Any, shape: Sequence[int]) -> Iterator[Callable[..., Any]]:
     """Loads the VAE and yields its model's `decode`. Given a sink, that streams one clip into it."""
     model, host_decode = vae.first_stage_model, vae.first_stage_model.decode
-    with management.cuda_device_context(vae.device), ExitStack() as stack:
+    with management.cuda_device_context(vae.device), shown_by(show_on_running_node), ExitStack() as stack:
         trial = Recovery(VaeHost(vae, "decode"), Needs(TRIAL_BYTES), "Loading the VAE's kernels")
         shared = vae.devices != "disabled" and (vae.devices != "auto" or len(cards.visible()) > 1)
         lean = trial.guard(lean_decoder, making_room=True)(model, vae.device, vae.vae_dtype, vae.kernels, shared)

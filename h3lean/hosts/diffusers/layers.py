@@ -9,8 +9,10 @@ from diffusers.models import attention_dispatch
 from torch import Tensor, nn
 
 from ...attention.interface import Attention
+from ...block.adapters import Adapter, rank_of
 from ...block.weights import AttentionLayers, Layer, Linear, MlpLayers, is_convrot, is_quantized, route_of
 from ..modules import is_patched
+from .loras import unwrap
 
 
 def attention_layers(attn: Any) -> AttentionLayers:
@@ -25,15 +27,16 @@ def mlp_layers(ff: Any) -> MlpLayers:
 
 def lend(module: Any, copied: bool = False, in_vae: bool = False) -> Layer:
     weight: Any = getattr(module, "weight", None)
-    if not _is_plain(module) or not (in_vae or module.bias is None):
+    base, loras = unwrap(module)
+    if not _is_plain(base) or (loras if in_vae else base.bias is not None):
         return Layer.opaque(module, weight)
-    # Offloading hooks move the weight when the block starts, so it is read only then.
-    return Layer(
-        lambda: nullcontext(Linear(module.weight, bias=module.bias)),
-        route_of(weight),
-        is_convrot(weight),
-        weight.nbytes if copied else 0,
-    )
+
+    def borrow() -> nullcontext[Linear]:
+        # Offloading hooks move the weights when the block starts, so they are read only then.
+        adapter = Adapter.of(loras, base.out_features, base.weight.device, base.weight.dtype)
+        return nullcontext(Linear(base.weight, bias=base.bias, adapter=adapter))
+
+    return Layer(borrow, route_of(weight), is_convrot(weight), weight.nbytes if copied else 0, rank_of(loras))
 
 
 def _is_plain(module: Any) -> bool:

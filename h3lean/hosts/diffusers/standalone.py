@@ -19,6 +19,7 @@ from ...geometry import AUDIO_CHANNELS, VIDEO_CHANNELS, Clip
 from ...settings import Settings
 from .transformer import make_lean
 
+LINEARS = ("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2")
 RENAMES = {
     "token_refiner.blocks.": "token_refiner.refiner_blocks.",
     "attn.q_norm": "attn.norm_q",

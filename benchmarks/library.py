@@ -1,0 +1,123 @@
+"""The matrix without ComfyUI: stock diffusers against `h3lean.optimize`, and the commands from start to exit.
+
+    python -m benchmarks.library SCRATCH_FOLDER RESULTS.json [PART OF A CELL'S NAME ...]
+
+Each cell changes one thing from the default clip on resident INT8 weights.
+"""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import hooks
+from peft import LoraConfig
+
+import h3lean
+from h3lean.cli.measure import StepMeter
+from h3lean.geometry import Clip
+from h3lean.hosts.diffusers.standalone import LINEARS, inputs, load, twin
+from h3lean.hosts.diffusers.vae_files import load_video_vae
+from h3lean.plan import GIB
+
+from . import full_size
+from .decode import noise
+from .matrix import CELLS as SERVER_CELLS
+from .matrix import DEFAULT
+from .record import Results
+
+CUDA = torch.device("cuda")
+PATHS = {"stock": None, "lean": "auto", "kitchen": "kitchen"}
+SIZES = ("default", "640x640x124", "portrait", "odd token count", "1080p")
+
+
+@dataclass(frozen=True)
+class Cell:
+    clip: Clip = DEFAULT
+    weights: str = "int8"
+    blocks: int = 3
+    lora: bool = False
+    segments: bool = False
+    offloaded: bool = False
+
+
+CELLS = {
+    **{name: Cell(SERVER_CELLS[name].clip) for name in SIZES},
+    **{name: Cell(SERVER_CELLS[name].clip, blocks=50) for name in ("still image", "5 frames")},
+    "64 text segments": Cell(segments=True),
+    "PEFT LoRA": Cell(lora=True),
+    "bf16": Cell(weights="bf16"),
+    "bf16, PEFT LoRA": Cell(weights="bf16", lora=True),
+    "bf16, group offloading": Cell(weights="bf16", offloaded=True),
+}
+
+
+def measure(call: Callable[[], Any]) -> dict[str, float]:
+    with torch.no_grad():
+        call()
+        meter = StepMeter(CUDA)
+        while not meter.seconds or sum(meter.seconds) < 0.3:
+            meter(call)
+    return {"seconds": round(min(meter.seconds), 4), "peak_gib": round(meter.peak_bytes / GIB, 3)}
+
+
+def step(cell: Cell, tensors: dict[str, Any], kernels: str | None) -> dict[str, float]:
+    model = load(tensors, torch.bfloat16)
+    arguments = inputs(model, cell.clip)
+    if cell.segments:
+        arguments["token_tags"][:256] = torch.arange(256) // 4 % 2
+    if cell.lora:
+        model.add_adapter(LoraConfig(r=full_size.LORA_RANK, init_lora_weights=False, target_modules=LINEARS))
+    if cell.offloaded:
+        hooks.apply_group_offloading(model.cpu(), CUDA, num_blocks_per_group=1, use_stream=True)
+    if kernels:
+        h3lean.optimize(model, kernels=kernels)
+    return measure(lambda: model(**arguments))
+
+
+def decodes(file: Path, clip: Clip) -> dict[str, Any]:
+    stock = load_video_vae(file, CUDA, torch.float16)
+    latent = noise(clip.video_shape).to(stock.post_quant_conv.bias)
+
+    def decode(kernels: str | None) -> dict[str, float]:
+        vae = h3lean.optimize(twin(stock), kernels=kernels) if kernels else stock
+        with torch.autocast("cuda", torch.float16):  # as diffusers' pipeline does
+            return measure(lambda: vae.decode(latent))
+
+    return {path: decode(kernels) for path, kernels in PATHS.items()}
+
+
+def command(*arguments: str | Path) -> dict[str, Any]:
+    start = time.perf_counter()
+    output = subprocess.check_output([sys.executable, "-m", "h3lean", *arguments], text=True)
+    return {"seconds": round(time.perf_counter() - start, 1), "last_lines": output.splitlines()[-3:]}
+
+
+def main(base: Path, output: Path, wanted: list[str]) -> None:
+    def is_wanted(name: str) -> bool:
+        return any(part in name for part in wanted or [""])
+
+    results, vaes = Results(output), base / "models" / "vae"
+    for name in filter(is_wanted, CELLS):
+        tensors = full_size.model(CELLS[name].blocks, CELLS[name].weights)
+        results[name] = {path: step(CELLS[name], tensors, kernels) for path, kernels in PATHS.items()}
+    for name in filter(is_wanted, ("decode fp16", "decode int8")):
+        full_size.write_models(base, "vae")
+        results[name] = decodes(vaes / f"{name.split()[1]}.safetensors", Clip(640, 640, 56))
+
+    latent = h3lean.save_latent(base / "clip.h3latent", noise(DEFAULT.video_shape), noise(DEFAULT.audio_shape))
+    files = "--vae", vaes / "int8.safetensors", "--audio-vae", vaes / "audio.safetensors", "-o", base / "clip.mp4"
+    commands = {"h3lean plan": ("--vram", "12"), "h3lean inspect": (latent,), "h3lean decode": (latent, *files)}
+    for name in filter(is_wanted, commands):
+        full_size.write_models(base, "vae")
+        results[name] = command(name.split()[1], *commands[name])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]), sys.argv[3:])
