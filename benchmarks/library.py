@@ -7,6 +7,7 @@ Each cell changes one thing from the default clip on resident INT8 weights.
 
 from __future__ import annotations
 
+import gc
 import subprocess
 import sys
 import time
@@ -68,6 +69,7 @@ def measure(call: Callable[[], Any]) -> dict[str, float]:
 
 
 def step(cell: Cell, tensors: dict[str, Any], kernels: str | None) -> dict[str, float]:
+    gc.collect()  # the last model, whose hooks refer to it
     model = load(tensors, torch.bfloat16)
     arguments = inputs(model, cell.clip)
     if cell.segments:
@@ -81,14 +83,18 @@ def step(cell: Cell, tensors: dict[str, Any], kernels: str | None) -> dict[str, 
     return measure(lambda: model(**arguments))
 
 
+def steps(cell: Cell) -> dict[str, Any]:
+    tensors = full_size.model(cell.blocks, cell.weights)
+    return {path: step(cell, tensors, kernels) for path, kernels in PATHS.items()}
+
+
 def decodes(file: Path, clip: Clip) -> dict[str, Any]:
     stock = load_video_vae(file, CUDA, torch.float16)
-    latent = noise(clip.video_shape).to(stock.post_quant_conv.bias)
+    latent = noise(clip.video_shape).to(CUDA)
 
     def decode(kernels: str | None) -> dict[str, float]:
         vae = h3lean.optimize(twin(stock), kernels=kernels) if kernels else stock
-        with torch.autocast("cuda", torch.float16):  # as diffusers' pipeline does
-            return measure(lambda: vae.decode(latent))
+        return measure(lambda: vae.decode(latent))
 
     return {path: decode(kernels) for path, kernels in PATHS.items()}
 
@@ -105,8 +111,7 @@ def main(base: Path, output: Path, wanted: list[str]) -> None:
 
     results, vaes = Results(output), base / "models" / "vae"
     for name in filter(is_wanted, CELLS):
-        tensors = full_size.model(CELLS[name].blocks, CELLS[name].weights)
-        results[name] = {path: step(CELLS[name], tensors, kernels) for path, kernels in PATHS.items()}
+        results[name] = steps(CELLS[name])
     for name in filter(is_wanted, ("decode fp16", "decode int8")):
         full_size.write_models(base, "vae")
         results[name] = decodes(vaes / f"{name.split()[1]}.safetensors", Clip(640, 640, 56))

@@ -41,6 +41,9 @@ def launch_all(tokens, heads):
     load("kernels.modulate").modulate(x, norm, x.dtype)
     load("kernels.residual").add_gated_(x, x, gate)
     load("kernels.swiglu").swiglu(zeros(tokens, 28672), True)
+    rotary = operands.Rotary(zeros(2, 128), 1e-5, zeros(tokens, 48, 2, 2))
+    for out in (None, zeros(tokens, 384 * heads)):
+        load("kernels.heads").finish_heads(zeros(tokens, 384 * heads), rotary, out, False)
     padding = load("kernels.padding")
     for affine in (None, padding.GroupNorm(zeros(128), zeros(128), 1e-6)):
         padding.norm_and_pad(zeros(1, 128, 2, heads, heads + 1), affine, heads % 4 // 2, heads % 4)
@@ -57,9 +60,9 @@ def launch_all(tokens, heads):
     quantize, matmul, flash = load("kernels.quantize"), load("kernels.matmul"), load("kernels.flash")
     matmul.processors = flash.processors = lambda device: 132
     rounded, qkv = quantize.quantize_rows(x, norm), zeros(tokens, 3, heads, 128)
-    rotary = operands.Rotary(zeros(2, 128), 1e-5, zeros(tokens, 48, 2, 2))
     for w in weights(3 * heads * 128, 5376):
-        matmul.project_heads_(qkv.flatten(1), rounded, w, rotary)
+        matmul.project_heads_(qkv.flatten(1), rounded, [w], rotary)
+    matmul.project_heads_(qkv.flatten(1), rounded, weights(heads * 128, 5376)[:1] * 3, rotary)
     pattern = load("attention.sparse").make_pattern(load("settings").Sparse(), tokens, [(0, tokens // 5)], "cpu")
     flash.exact_flash(*qkv.unbind(1))
     flash.int8_flash(*qkv.unbind(1))
@@ -82,7 +85,7 @@ def launch_all(tokens, heads):
         heads, expand, contract = (
             matmul.Weight(operand(*shape), bias) for shape in ((6144, 2048), (16384, 2048), (2048, 8192))
         )
-        matmul.project_heads_(qkv, operand(tokens, 2048), heads, rotary, interleaved=True)
+        matmul.project_heads_(qkv, operand(tokens, 2048), [heads], rotary, interleaved=True)
         matmul.project_swiglu_(zeros(tokens, 8192).half(), operand(tokens, 2048), expand, True)
         matmul.project_residual_(x, operand(tokens, 8192), contract, gate)
 

@@ -59,11 +59,12 @@ def test_fused_projections(model):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "kitchen"])
-def test_on_int8_weights_the_cuts_change_no_bit(kernels):
+@pytest.mark.parametrize("clip", [CLIP, Clip(64, 64, 5)], ids=str)
+def test_on_int8_weights_the_cuts_change_no_bit(kernels, clip):
     model = load(miniature("int8"), torch.bfloat16)
-    whole = run(lean(model, kernels=kernels, heads_per_group=4))
-    assert identical(run(lean(model, kernels=kernels, **CUT)), whole)
-    assert error(whole, run(model)) < 0.04
+    whole = run(lean(model, kernels=kernels, heads_per_group=4), clip)
+    assert identical(run(lean(model, kernels=kernels, **CUT), clip), whole)
+    assert error(whole, run(model, clip)) < 0.04
 
 
 @pytest.mark.parametrize("weights", ["bf16", "int8"])

@@ -2,6 +2,7 @@
 
 import weakref
 
+import comfy_kitchen
 import pytest
 import torch
 from comfy_kitchen.tensor import TensorWiseINT8Layout
@@ -10,8 +11,8 @@ from support import DEVICE, attention_reference, error, randn
 from h3lean import Sparse
 from h3lean.attention.sparse import make_pattern
 from h3lean.block.portable import PortableOps
-from h3lean.kernels import modulate, quantize, residual, routing, scores, swiglu
-from h3lean.kernels.operands import Gate, Norm, Quantized, TokenRows
+from h3lean.kernels import heads, modulate, quantize, residual, routing, scores, swiglu
+from h3lean.kernels.operands import Gate, Norm, Quantized, Rotary, TokenRows
 
 pytest.importorskip("triton")
 
@@ -37,6 +38,22 @@ def test_glue(width):
     residual.add_gated_(actual, x, gate)
     residual.add_gated_torch_(expected, x, gate)
     assert error(actual, expected) < ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("width", "pairs", "interleaved"), [(128, 48, False), (64, 24, True), (96, 48, False), (40, 6, True)]
+)
+@pytest.mark.parametrize("count", [1, 14])
+def test_heads_are_normed_and_turned_in_place_or_on_their_way(width, pairs, interleaved, count):
+    x = randn(5, 3 * count * width, dtype=DTYPE)
+    rotary = Rotary(randn(2, width, dtype=DTYPE, seed=1), 1e-5, randn(5, pairs, 2, 2, dtype=DTYPE, seed=2))
+    with comfy_kitchen.use_backend("eager"):
+        expected = heads.finish_heads_kitchen(x.clone(), rotary, None, interleaved)
+    out = x.new_zeros(7, x.shape[1])
+    heads.finish_heads(x, rotary, out[1:6], interleaved)
+    assert error(out[1:6], expected) < ROUNDING
+    assert not out[::6].any()
+    assert torch.equal(heads.finish_heads(x, rotary, None, interleaved), out[1:6])
 
 
 def test_sliced_rows_agree_with_their_index():

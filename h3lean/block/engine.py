@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import statistics
 from collections.abc import Callable, Sequence
@@ -56,6 +57,7 @@ class Job:
     def layers(self) -> list[Layer]:
         return [each for attention, mlp in self.blocks for each in (*attention.all, *mlp.all)]
 
+    @functools.cached_property
     def workload(self) -> Workload:
         device = self.kernels.platform.device
         return Workload(
@@ -129,12 +131,12 @@ class Engine:
 
     def working_set(self, job: Job, room: Room) -> int:
         """The bytes that the host should leave free. Raises if the job cannot fit."""
-        work = job.workload()
+        work = job.workload
         return _with_guests(work, self._choose(job, work, room))
 
     def run(self, job: Job, host: Host, forward: Callable[[Schedule], Result]) -> Result:
         """`forward` must start from its inputs each time: a failed try leaves the residual half updated."""
-        work = job.workload()
+        work = job.workload
         plan = self._plans.get(work)
         if plan is None:
             if self._plans:  # what the host cached for another length would count as used

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..kernels import matmul, modulate, quantize
 from ..kernels.matmul import Operand, Weight
 from ..kernels.operands import Gate, Norm, Quantized, Rotary
-from .weights import Linear, is_quantized
+from .weights import Linear, SideBySide, is_quantized
 
 
 class FusedOps:
@@ -25,10 +28,11 @@ class FusedOps:
         return modulate.modulate(x, norm, self.dtype) if norm else x
 
     def project_heads(
-        self, x: Operand, qkv: Linear, rotary: Rotary, out: Tensor | None, interleaved: bool = False
+        self, x: Operand, qkv: Linear | SideBySide, rotary: Rotary, out: Tensor | None, interleaved: bool = False
     ) -> Tensor:
-        out = self._empty(x, len(qkv.weight)) if out is None else out
-        matmul.project_heads_(out, x, self._weight(qkv), rotary, interleaved)
+        linears: Sequence[Any] = qkv.parts if isinstance(qkv, SideBySide) else [qkv]
+        out = self._empty(x, len(linears) * linears[0].weight.shape[0]) if out is None else out
+        matmul.project_heads_(out, x, [self._weight(linear) for linear in linears], rotary, interleaved)
         return out
 
     def compact_(self, out: Quantized, x: Tensor) -> None:

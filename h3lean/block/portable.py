@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import comfy_kitchen
 import torch
 from comfy_kitchen.tensor import TensorWiseINT8Layout
 from torch import Tensor
 
 from ..geometry import ROTATION
-from ..kernels import modulate, residual, swiglu
-from ..kernels.operands import Gate, Norm, Quantized, Rotary, split_heads
+from ..kernels import heads, modulate, residual, swiglu
+from ..kernels.operands import Gate, Norm, Quantized, Rotary
 from .weights import Linear, Projection, is_convrot, is_int8
 
 # The results of out_proj and fc2 pass float16's range. Protected, their inputs
@@ -26,6 +25,7 @@ class PortableOps:
     def __init__(self, triton: bool, dtype: torch.dtype, protected: bool = False) -> None:
         self.dtype, self.protected = dtype, protected
         self._modulate = modulate.modulate if triton else modulate.modulate_torch
+        self._finish_heads = heads.finish_heads if triton else heads.finish_heads_kitchen
         self._swiglu = swiglu.swiglu if triton else swiglu.swiglu_torch
         self.add_gated_ = residual.add_gated_ if triton else residual.add_gated_torch_
 
@@ -35,11 +35,7 @@ class PortableOps:
     def project_heads(
         self, x: Tensor, qkv: Projection, rotary: Rotary, out: Tensor | None, interleaved: bool = False
     ) -> Tensor:
-        out = qkv(x) if out is None else out.copy_(qkv(x))
-        q, k, _ = split_heads(out[None], rotary.weights.shape[1], interleaved)
-        matrices, turning = rotary.matrices[None, :, None], 2 * rotary.matrices.shape[1]
-        comfy_kitchen.rms_rope_split_half_(q, k, matrices, *rotary.weights, epsilon=rotary.eps, rot_dim=turning)
-        return out
+        return self._finish_heads(qkv(x), rotary, out, interleaved)
 
     def compact_(self, out: Quantized, x: Tensor) -> None:
         # To Kitchen, each rotation is a weight row with a scale of its own.

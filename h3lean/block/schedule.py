@@ -15,7 +15,7 @@ from ..kernels.operands import Gate, Quantized, Rotary
 from ..plan import Plan
 from .kernels import Kernels
 from .modulation import Modulation
-from .weights import AttentionLayers, Layer, MlpLayers, Projection, select_heads
+from .weights import AttentionLayers, Layer, MlpLayers, Projection, SideBySide, select_heads
 
 # Takes the projection onto some heads, the width of its result and, if there is one, the place for that.
 HeadProjector = Callable[[Projection, int, "Tensor | None"], Tensor]
@@ -128,7 +128,9 @@ class Schedule:
 
         def attend(columns: slice) -> Tensor:
             self.check_interrupt()
-            heads = project(select_heads(qkv, columns, inner), 3 * (columns.stop - columns.start), None)
+            unstacked = len(qkv) > 1 and len(groups) == 1 and tokens <= x.shape[1] // 2
+            projection = SideBySide(qkv) if unstacked else select_heads(qkv, columns, inner)
+            heads = project(projection, 3 * (columns.stop - columns.start), None)
             return attention.run(*heads.view(tokens, 3, -1, layers.head_dim).unbind(1))
 
         if len(groups) == 1 and not compact:

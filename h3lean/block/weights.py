@@ -85,6 +85,16 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class SideBySide:
+    """Separate layers for Q, K and V. With few tokens, joining their results takes less than stacking their weights."""
+
+    parts: Sequence[Projection]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([part(x) for part in self.parts], dim=1)
+
+
+@dataclass(frozen=True)
 class Layer:
     """A host's linear layer. What `borrow` yields is valid until the context ends."""
 

@@ -5,6 +5,7 @@ Both operands are rotated INT8, or both are float16.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,12 +68,17 @@ def _parts(x: Operand) -> tuple[Tensor, Tensor | None]:
     return (x.values, x.scales) if isinstance(x, Quantized) else (x, None)
 
 
-def project_heads_(out: Tensor, x: Operand, w: Weight, rotary: Rotary, interleaved: bool = False) -> None:
-    """Fill `out` with Q, K and V, the first two normed and rotated. `interleaved`: they alternate head by head."""
+def project_heads_(out: Tensor, x: Operand, parts: Sequence[Weight], rotary: Rotary, interleaved: bool = False) -> None:
+    """Fill `out` with Q, K and V, the first two normed and rotated, from one weight for all or one each.
+
+    `interleaved`: they alternate head by head.
+    """
     head_dim = rotary.weights.shape[1]
     cos_sin = rotary.matrices[..., 0].transpose(1, 2).contiguous()
     tail = {64: tails.narrow_heads_tail, 128: tails.wide_heads_tail}[head_dim]
-    _launch(out, x, w, tail, (rotary.weights, cos_sin, rotary.eps, head_dim if interleaved else out.shape[1] // 3))
+    part_width = head_dim if interleaved else out.shape[1] // 3
+    for first_part, (columns, w) in enumerate(zip(out.chunk(len(parts), 1), parts, strict=True)):
+        _launch(columns, x, w, tail, (rotary.weights, cos_sin, rotary.eps, part_width, first_part * part_width))
 
 
 def project_swiglu_(out: Tensor, x: Operand, w: Weight, gate_first: bool) -> None:
@@ -99,8 +105,11 @@ def _project_torch(x: Operand, w: Weight) -> Tensor:
     return product.float()
 
 
-def project_heads_torch_(out: Tensor, x: Operand, w: Weight, rotary: Rotary, interleaved: bool = False) -> None:
-    product, head_dim, turning = _project_torch(x, w), rotary.weights.shape[1], 2 * rotary.matrices.shape[1]
+def project_heads_torch_(
+    out: Tensor, x: Operand, parts: Sequence[Weight], rotary: Rotary, interleaved: bool = False
+) -> None:
+    product = torch.cat([_project_torch(x, w) for w in parts], dim=1)
+    head_dim, turning = rotary.weights.shape[1], 2 * rotary.matrices.shape[1]
     for heads, weight in zip(split_heads(product, head_dim, interleaved), rotary.weights, strict=False):
         heads.copy_(torch.nn.functional.rms_norm(heads, (head_dim,), weight.float(), rotary.eps))
         pairs = heads[..., :turning].unflatten(2, (2, -1))

@@ -35,12 +35,12 @@ def _turn(a: gl.tensor, b: gl.tensor, table: gl.tensor) -> tuple[gl.tensor, gl.t
 @jit
 def _finish_head(head: gl.tensor, token: gl.tensor, column: gl.tensor, tokens: int, extras: gl.tuple) -> gl.tensor:
     """Norm and RoPE, unless the head belongs to V."""
-    weights, cos_sin, eps, part_width = extras
+    weights, cos_sin, eps, part_width, first_column = extras
     WIDTH: gl.constexpr = head.shape[1]
     HEAD: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 32])
     PIECE: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH // 8, 32])
     head = gl.convert_layout(head, HEAD, assert_trivial=True)
-    part = column // part_width % 3
+    part = (first_column + column) // part_width % 3
     if part < 2:
         weight = gl.load(weights + part * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, HEAD))[None, :])
         head *= gl.rsqrt(gl.sum(head * head, 1) / WIDTH + eps)[:, None]

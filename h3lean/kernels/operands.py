@@ -19,9 +19,10 @@ class TokenRows:
     index: Tensor
 
     @classmethod
-    def from_runs(cls, runs: Iterable[Run], like: Tensor) -> TokenRows:
+    def from_runs(cls, runs: Iterable[Run], like: Tensor, zeros: Tensor | None = None) -> TokenRows:
+        """`zeros` is a place for the index."""
         runs = tuple((start, stop, row.to(like.device) if torch.is_tensor(row) else row) for start, stop, row in runs)
-        index = like.new_zeros(len(like), dtype=torch.int32)
+        index = like.new_zeros(len(like), dtype=torch.int32) if zeros is None else zeros
         for start, stop, row in runs:
             index[start:stop] = row
         return cls(runs, index)

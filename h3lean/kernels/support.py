@@ -133,7 +133,7 @@ def _try_tails(stream: Tensor, inputs: list[Any], weight: tuple[Any, ...], rotar
 
     cases = (
         (matmul.project_swiglu_, matmul.project_swiglu_torch_, (384, inputs[0], w, True)),
-        (matmul.project_heads_, matmul.project_heads_torch_, (768, inputs[0], w, rotary)),
+        (matmul.project_heads_, matmul.project_heads_torch_, (768, inputs[0], [w], rotary)),
         *((matmul.project_residual_, matmul.project_residual_torch_, (768, x, w, gate)) for x in inputs),
     )
     torch.cuda.synchronize(stream.device)  # the threads use the default stream

@@ -177,6 +177,15 @@ def test_protected_fp16_stays_finite_with_a_residual_in_the_millions(weights):
         assert "protected fp16" in engine(patched).report
 
 
+def test_a_patch_may_change_the_segments_of_one_block(model):
+    def patch(args, extra):
+        segments = [(start, stop, (row + 1) % 3) for start, stop, row in args["mod_segments"]]
+        return extra["original_block"]({**args, "mod_segments": segments})
+
+    model.set_model_patch_replace(patch, "dit", "double_block", 0)
+    assert error(sample(lean(model, **CUT)), sample(model)) < ROUNDING
+
+
 def test_per_token_modulation_rows(model):
     """Current ComfyUI sends these under a denoise mask. Here a block patch does, and stock gets one segment a token."""
     rows = torch.arange(CLIP.video_tokens, device=DEVICE) % 3

@@ -115,14 +115,15 @@ def test_bypass_loras_add_up_and_other_wrappers_keep_their_place(model):
 
 @pytest.mark.parametrize("kernels", ["auto", "kitchen"])
 @pytest.mark.parametrize("settings", [CUT, {"memory": "lowest"}, {"devices": [DEVICE] * 2, "split": "blocks"}], ids=str)
-def test_a_bypass_lora_on_int8_weights_is_as_accurate_as_the_hosts_layers(int8_model, kernels, settings):
-    clip, adapted = Clip(384, 256, 22), bypassed(int8_model)
-    exact = sample(bypassed(standalone.load(synthetic.in_float32(miniature("int8")), torch.float32)), clip)[0]
+def test_a_bypass_lora_on_int8_weights_is_as_accurate_as_stock(int8_model, kernels, settings):
+    def without_fc2(tensors):  # whose LoRA ComfyUI 0.33 drops
+        return {name: tensor for name, tensor in tensors.items() if "fc2" not in name}
+
+    clip, adapted = Clip(384, 256, 22), bypassed(int8_model, without_fc2)
+    reference = standalone.load(synthetic.in_float32(miniature("int8")), torch.float32)
+    exact = sample(bypassed(reference, without_fc2), clip)[0]
     ours = sample(lean(adapted, kernels=kernels, **settings), clip)[0]
-    for block in blocks(adapted):  # stock drops the LoRA of fc2, so the host's layers run inside our schedule
-        for name in synthetic.LINEARS:
-            block.get_submodule(name).register_forward_hook(lambda *_: None)
-    assert error(ours, exact) < 1.15 * error(sample(lean(adapted), clip)[0], exact)
+    assert error(ours, exact) < 1.05 * error(sample(adapted, clip)[0], exact)
 
 
 def test_a_weight_function_runs_once_a_block_not_once_a_chunk(model):

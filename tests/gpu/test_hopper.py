@@ -1,11 +1,14 @@
 """The Gluon kernels, which no interpreter runs, against their twins."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support import DEVICE, attention_reference, error, randn
 
 from h3lean import Sparse
 from h3lean.attention.sparse import make_pattern
+from h3lean.geometry import spans
 from h3lean.kernels.operands import Gate, Rotary, TokenRows, rotation_matrices
 from h3lean.kernels.quantize import quantize_torch
 from h3lean.kernels.routing import route, sparse_attention_torch
@@ -36,13 +39,15 @@ def test_products(tokens, rank):
     lora = (quantize_torch(randn(512, 1280, seed=3) / 36), randn(1536, rank, dtype=BF16) / rank**0.5) if rank else ()
     x, w = randn(tokens, 1280, dtype=BF16), matmul.Weight(quantize_torch(randn(1536, 1280, seed=1) / 36), None, *lora)
     rows, runs = quantize_torch(x), quantize_torch(x * torch.arange(1280, device=DEVICE) / 640, scales=5)
+    thirds = [replace(w, matrix=w.matrix[span], up=w.up[span] if rank else None) for span in spans(1536, 512)]
     angles = randn(tokens, 48)
     rotary = Rotary(randn(2, 128, dtype=BF16), 1e-5, rotation_matrices(angles.cos(), angles.sin()).to(BF16))
     gate = Gate(randn(3, 1536, dtype=BF16), TokenRows.from_index(torch.arange(tokens, device=DEVICE) % 3))
     for kernel, twin, operands in (
         (matmul.project_swiglu_, matmul.project_swiglu_torch_, (rows, w, True)),
         (matmul.project_swiglu_, matmul.project_swiglu_torch_, (rows, w, False)),
-        (matmul.project_heads_, matmul.project_heads_torch_, (rows, w, rotary)),
+        (matmul.project_heads_, matmul.project_heads_torch_, (rows, [w], rotary)),
+        (matmul.project_heads_, matmul.project_heads_torch_, (rows, thirds, rotary)),
         (matmul.project_residual_, matmul.project_residual_torch_, (rows, w, gate)),
         (matmul.project_residual_, matmul.project_residual_torch_, (runs, w, gate)),
     ):
@@ -66,15 +71,15 @@ def test_products_of_the_vae(tokens, operand):
     rotary = Rotary(randn(2, 64), 1e-5, rotation_matrices(half(tokens, 24).cos(), half(tokens, 24).sin()))
     gate = Gate(half(1, 1536), TokenRows.from_runs([(0, tokens, 0)], half(tokens)))
     for name, width, operands in (
-        ("swiglu", 768, (True,)),
-        ("swiglu", 768, (False,)),
-        ("heads", 1536, (rotary, True)),
-        ("heads", 1536, (rotary, False)),
-        ("residual", 1536, (gate,)),
+        ("swiglu", 768, (w, True)),
+        ("swiglu", 768, (w, False)),
+        ("heads", 1536, ([w], rotary, True)),
+        ("heads", 1536, ([w], rotary, False)),
+        ("residual", 1536, (w, gate)),
     ):
         actual, expected = half(tokens + 200, width, seed=2), half(tokens + 200, width, seed=2)
-        getattr(matmul, f"project_{name}_")(actual[:tokens], x, w, *operands)
-        getattr(matmul, f"project_{name}_torch_")(expected[:tokens], x, w, *operands)
+        getattr(matmul, f"project_{name}_")(actual[:tokens], x, *operands)
+        getattr(matmul, f"project_{name}_torch_")(expected[:tokens], x, *operands)
         assert error(actual[:tokens], expected[:tokens]) < 2e-4
         assert torch.equal(actual[tokens:], expected[tokens:])
 

@@ -47,11 +47,14 @@ def has_block_patches(options: dict[str, Any]) -> bool:
 
 
 class LeanForward:
-    def __init__(self, schedule: Schedule, choice: AttentionChoice, keep_spread: bool) -> None:
+    def __init__(self, schedule: Schedule, choice: AttentionChoice, tokens: int, keep_spread: bool) -> None:
         """With `keep_spread`, the residual may stay on several cards from block to block."""
         self.schedule, self.choice, self.keep_spread = schedule, choice, keep_spread
         self._unread: Sequence[Any] = ()  # the blocks whose result goes nowhere but into the next
         self.dtype = schedule.kernels.platform.dtype
+        # Made out here, because in later releases an allocation must not outlive its block.
+        self._index = torch.zeros(tokens, dtype=torch.int32, device=schedule.kernels.platform.device)
+        self._rows: TokenRows | None = None
 
     @contextmanager
     def installed(self, model: Any, guest_blocks: list[Any]) -> Iterator[None]:
@@ -111,7 +114,7 @@ class LeanForward:
             with self._lean_sublayers(block):
                 return type(block).forward(block, x, t_emb, mod_segments, rope_freqs, options, **unknown)
 
-        first, second = modulations(block, t_emb, TokenRows.from_runs(mod_segments, x), x, x.dtype)
+        first, second = modulations(block, t_emb, self._token_rows(mod_segments, x), x, x.dtype)
         attn, mlp = block.attn, mlp_layers(block.mlp, x.device, self.dtype)
         if attention is not None or has_foreign_attention(block):
             self.choice.yield_to(BLOCK_PATCH)
@@ -156,6 +159,15 @@ class LeanForward:
         out = x.new_zeros(x.shape)
         self.schedule.add_mlp_(out, x.contiguous(), mlp_layers(mlp, x.device, self.dtype), Modulation.neutral(x))
         return out
+
+    def _token_rows(self, segments: Any, x: Tensor) -> TokenRows:
+        """The blocks of a forward get the same segments, unless a patch changes them."""
+        plain = all(type(row) is int for _, _, row in segments)
+        if plain and x.shape[:1] == self._index.shape and x.device == self._index.device:
+            self._rows = self._rows or TokenRows.from_runs(segments, x, self._index)
+            if self._rows.runs == tuple(segments):
+                return self._rows
+        return TokenRows.from_runs(segments, x)
 
     def _is_planned(self, x: Tensor) -> bool:
         return x.dtype in (self.dtype, self.schedule.kernels.stream_dtype)

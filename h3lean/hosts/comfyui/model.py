@@ -123,7 +123,8 @@ class LeanModel:
 
         def forward(schedule: Schedule) -> Tensor:
             keep_spread = self.engine.settings.devices != "disabled" and not job.watched
-            with LeanForward(schedule, choice, keep_spread).installed(model.diffusion_model, _guest_blocks(patcher)):
+            lean = LeanForward(schedule, choice, job.tokens, keep_spread)
+            with lean.installed(model.diffusion_model, _guest_blocks(patcher)):
                 return host_forward()
 
         step = step_at(level, levels) + 1 if levels else level
