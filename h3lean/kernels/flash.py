@@ -142,12 +142,15 @@ def _add_values(
     values, filled, emptied = rings[1]
     turns = rings[2]
     operand: gl.constexpr = gl.DotOperandLayout(0, FLOATS, 2)
-    first, second = gl.split(weights.to(gl.bfloat16).reshape(64, 2, 64).permute(0, 2, 1))
-    stage = step % filled.shape[0]
+    rounded, stage = weights.to(gl.bfloat16), step % filled.shape[0]
     wait_filled(filled, step)
     release(turns, (GROUP + 1) % turns.shape[0])
-    pending = warpgroup_mma(gl.convert_layout(first, operand), values.index(2 * stage), total, is_async=True)
-    pending = warpgroup_mma(gl.convert_layout(second, operand), values.index(2 * stage + 1), pending, is_async=True)
+    if values.shape[1] == 128:
+        pending = warpgroup_mma(gl.convert_layout(rounded, operand), values.index(stage), total, is_async=True)
+    else:
+        first, second = gl.split(rounded.reshape(64, 2, 64).permute(0, 2, 1))
+        pending = warpgroup_mma(gl.convert_layout(first, operand), values.index(2 * stage), total, is_async=True)
+        pending = warpgroup_mma(gl.convert_layout(second, operand), values.index(2 * stage + 1), pending, is_async=True)
     release(rings[0][2], step)  # K's stage; any earlier, and the barrier would split the softmax
     total = warpgroup_mma_wait(0, deps=[pending])
     release(emptied, step)
@@ -292,7 +295,9 @@ def _launch(q: Tensor, q_scales: Tensor, k: Tensor, k_scales: Tensor, v: Tensor,
     groups = (TILE if routes else DENSE_QUERIES) // 64
     items = heads * ceil_div(tokens, 64 * groups)
     out, flags = v.new_empty(v.shape), v.new_zeros(items, dtype=torch.int32)
-    operands = q, q.stride(0), q_scales, tiles(k, 64 if int8 else 128, 128), k_scales, tiles(v, 64, 128), out, flags
+    # With V in one piece, the weights are rounded after the group's turn. Only INT8 scores gain from that.
+    k_rows, v_rows = (64, 64) if routes else (128, 128 if int8 else 64)
+    operands = q, q.stride(0), q_scales, tiles(k, k_rows, 128), k_scales, tiles(v, v_rows, 128), out, flags
     stages = (4, 4) if int8 else (2, 3)  # as many as shared memory holds
     for redo, programs in ((False, items), (True, min(items, processors(v.device)))):
         _flash[(programs,)](

@@ -9,7 +9,7 @@ from ..geometry import ceil_div, power_of_two
 from .language import jit, tl
 from .operands import Rotary, split_heads
 
-BLOCK = 2048
+TOKENS_PER_PROGRAM = 16
 
 
 @jit
@@ -19,60 +19,55 @@ def _finish_heads(
     weights: tl.tensor,
     matrices: tl.tensor,
     eps: float,
+    tokens: int,
     heads: int,
     WIDTH: tl.constexpr,
     PAIRS: tl.constexpr,
-    HALF: tl.constexpr,
-    SLOTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-    MOVES: tl.constexpr,
 ) -> None:
-    """A slot is one head of Q, K or V. Its first PAIRS channels turn with the next PAIRS, and the rest stay."""
-    token = tl.program_id(0).to(tl.int64)
-    slots, columns = tl.program_id(1) * SLOTS + tl.arange(0, SLOTS)[:, None], tl.arange(0, HALF)[None, :]
-    part = slots % 3 if INTERLEAVED else slots // heads
-    inside = (slots < 3 * heads) & (part < (3 if MOVES else 2))
-    turning, staying = inside & (columns < PAIRS), inside & (columns < WIDTH - 2 * PAIRS)
-    places = (token * 3 * heads + slots) * WIDTH + columns
-    a = tl.load(x + places, turning, 0.0).to(tl.float32)
-    b = tl.load(x + places + PAIRS, turning, 0.0).to(tl.float32)
-    rest = tl.load(x + places + 2 * PAIRS, staying, 0.0).to(tl.float32)
-
-    inverse_rms = tl.rsqrt(tl.sum(a * a + b * b + rest * rest, 1) / WIDTH + eps)[:, None]
+    """A head's first PAIRS channels turn with the next PAIRS, and the rest stay."""
+    rows, part = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
+    columns = tl.arange(0, COLUMNS)[None, :]
+    turning, staying = (rows < tokens) & (columns < PAIRS), (rows < tokens) & (columns < WIDTH - 2 * PAIRS)
     gains = weights + tl.minimum(part, 1) * WIDTH + columns
-    normed_a = a * inverse_rms * tl.load(gains, turning, 0.0).to(tl.float32)
-    normed_b = b * inverse_rms * tl.load(gains + PAIRS, turning, 0.0).to(tl.float32)
-    normed_rest = rest * inverse_rms * tl.load(gains + 2 * PAIRS, staying, 0.0).to(tl.float32)
-    entries = tl.arange(0, 4 * HALF)
-    matrix = tl.load(matrices + token * 4 * PAIRS + entries, entries < 4 * PAIRS, 0.0).to(tl.float32)
-    for_a, for_b = tl.split(matrix.reshape(1, HALF, 2, 2))
-    a_to_a, a_to_b = tl.split(for_a)
-    b_to_a, b_to_b = tl.split(for_b)
-    tl.store(out + places, tl.where(part < 2, normed_a * a_to_a + normed_b * b_to_a, a), turning)
-    tl.store(out + places + PAIRS, tl.where(part < 2, normed_a * a_to_b + normed_b * b_to_b, b), turning)
-    tl.store(out + places + 2 * PAIRS, tl.where(part < 2, normed_rest, rest), staying)
+    gain_a = tl.load(gains, columns < PAIRS).to(tl.float32)
+    gain_b = tl.load(gains + PAIRS, columns < PAIRS).to(tl.float32)
+    gain_rest = tl.load(gains + 2 * PAIRS, columns < WIDTH - 2 * PAIRS).to(tl.float32)
+    entries = tl.arange(0, 4 * COLUMNS)[None, :]
+    matrix = tl.load(matrices + rows * (4 * PAIRS) + entries, (rows < tokens) & (entries < 4 * PAIRS))
+    from_a, from_b = tl.split(matrix.to(tl.float32).reshape(ROWS, COLUMNS, 2, 2))
+    a_to_a, a_to_b = tl.split(from_a)
+    b_to_a, b_to_b = tl.split(from_b)
+    for head in tl.range(heads, num_stages=3):
+        places = (rows * 3 * heads + (3 * head + part if INTERLEAVED else part * heads + head)) * WIDTH + columns
+        a = tl.load(x + places, turning, 0.0).to(tl.float32)
+        b = tl.load(x + places + PAIRS, turning, 0.0).to(tl.float32)
+        rest = tl.load(x + places + 2 * PAIRS, staying, 0.0).to(tl.float32)
+        if part < 2:
+            inverse_rms = tl.rsqrt(tl.sum(a * a + b * b + rest * rest, 1) / WIDTH + eps)[:, None]
+            a, b, rest = a * inverse_rms * gain_a, b * inverse_rms * gain_b, rest * inverse_rms * gain_rest
+            a, b = a * a_to_a + b * b_to_a, a * a_to_b + b * b_to_b
+        tl.store(out + places, a, turning)
+        tl.store(out + places + PAIRS, b, turning)
+        tl.store(out + places + 2 * PAIRS, rest, staying)
 
 
 def finish_heads(x: Tensor, rotary: Rotary, out: Tensor | None, interleaved: bool) -> Tensor:
-    """Into a contiguous `out`, or in place. `interleaved`: Q, K and V alternate head by head."""
+    """Into a contiguous `out`, or in place, with the same bits. `interleaved`: Q, K and V alternate head by head."""
     x, width, pairs = x.contiguous(), rotary.weights.shape[1], rotary.matrices.shape[1]
-    (tokens, columns), moves = x.shape, out is not None
-    heads, half = columns // (3 * width), power_of_two(max(pairs, width - 2 * pairs))
-    slots, out = BLOCK // (2 * half), x if out is None else out
-    _finish_heads[tokens, ceil_div((3 if moves or interleaved else 2) * heads, slots)](
-        x,
-        out,
-        rotary.weights,
-        rotary.matrices.contiguous(),
-        rotary.eps,
-        heads,
+    tokens, heads = x.shape[0], x.shape[1] // (3 * width)
+    parts, out = (2, x) if out is None else (3, out)
+    operands = x, out, rotary.weights, rotary.matrices.contiguous(), rotary.eps, tokens, heads
+    _finish_heads[ceil_div(tokens, TOKENS_PER_PROGRAM), parts](
+        *operands,
         width,
         pairs,
-        half,
-        slots,
+        power_of_two(max(pairs, width - 2 * pairs)),
+        TOKENS_PER_PROGRAM,
         interleaved,
-        moves,
-        num_warps=2,
+        enable_fp_fusion=False,  # or a head's rounding could depend on its place in an unrolled loop
     )
     return out
 
