@@ -63,7 +63,7 @@ def measure(call: Callable[[], Any]) -> dict[str, float]:
     with torch.no_grad():
         call()
         meter = StepMeter(CUDA)
-        while not meter.seconds or sum(meter.seconds) < 0.3:
+        while len(meter.seconds) < 2 or sum(meter.seconds) < 0.3:
             meter(call)
     return {"seconds": round(min(meter.seconds), 4), "peak_gib": round(meter.peak_bytes / GIB, 3)}
 

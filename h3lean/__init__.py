@@ -25,7 +25,7 @@ __all__ = [
     "optimize",
     "save_latent",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 Module = TypeVar("Module")
 

@@ -13,8 +13,8 @@ from support import CLIP, CUT, DEVICE, TEXT_TOKENS, error, identical, miniature
 
 import h3lean
 from h3lean import Sparse, synthetic
+from h3lean.block.formats import is_quantized
 from h3lean.block.schedule import Schedule
-from h3lean.block.weights import is_quantized
 from h3lean.geometry import Clip
 from h3lean.hosts.diffusers.standalone import inputs, load, twin
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from ..kernels import matmul, modulate, quantize
 from ..kernels.matmul import Operand, Weight
 from ..kernels.operands import Gate, Norm, Quantized, Rotary
-from .weights import Linear, SideBySide, is_quantized
+from .formats import is_quantized
+from .weights import Linear, SideBySide
 
 
 class FusedOps:

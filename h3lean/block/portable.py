@@ -12,7 +12,8 @@ from torch import Tensor
 from ..geometry import ROTATION
 from ..kernels import heads, modulate, residual, swiglu
 from ..kernels.operands import Gate, Norm, Quantized, Rotary
-from .weights import Linear, Projection, is_convrot, is_int8
+from .formats import is_convrot, is_int8
+from .weights import Linear, Projection
 
 # The results of out_proj and fc2 pass float16's range. Protected, their inputs
 # shrink by these powers of two and the float32 gate makes up for it.

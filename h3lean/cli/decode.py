@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import load_latent, optimize
-from ..block.weights import is_quantized
+from ..block.formats import is_quantized
 from ..errors import DoesNotFitError, UnsupportedError
 from ..hosts.diffusers.vae_files import load_audio_vae, load_video_vae
 from ..hosts.diffusers.video import decode_to_file

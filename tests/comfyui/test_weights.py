@@ -113,6 +113,18 @@ def test_bypass_loras_add_up_and_other_wrappers_keep_their_place(model):
     assert "1 layers through the host's own code" in engine(patched).report
 
 
+def test_a_bypass_lora_on_the_keys_alone(model):
+    """Later releases give the hook an offset. Stock gets the same LoRA, padded with zeros."""
+    from comfy.weight_adapter import BypassForwardHook, LoRAAdapter
+
+    up, down = randn(512, 4), randn(4, 256, seed=1) / 16
+    adapter = LoRAAdapter(set(), (torch.nn.functional.pad(up, (0, 0, 512, 512)), down, None, None, None, None))
+    (hook := BypassForwardHook(blocks(model)[0].attn.qkv_proj, adapter)).inject()
+    expected = sample(model)
+    adapter.weights, hook.offset = (up, *adapter.weights[1:]), (0, 512, 512)
+    assert error(sample(lean(model, **CUT)), expected) < 5 * ROUNDING
+
+
 @pytest.mark.parametrize("kernels", ["auto", "kitchen"])
 @pytest.mark.parametrize("settings", [CUT, {"memory": "lowest"}, {"devices": [DEVICE] * 2, "split": "blocks"}], ids=str)
 def test_a_bypass_lora_on_int8_weights_is_as_accurate_as_stock(int8_model, kernels, settings):

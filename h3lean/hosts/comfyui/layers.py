@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from ...block.adapters import Adapter, Lora, rank_of
-from ...block.weights import AttentionLayers, Layer, Linear, MlpLayers, is_convrot, is_quantized, route_of
+from ...block.formats import is_convrot, is_quantized, route_of
+from ...block.weights import AttentionLayers, Layer, Linear, MlpLayers
 from ...plan import Route
 from ..modules import has_hooks
 from .bypass import bypass_loras
@@ -30,16 +31,12 @@ def mlp_layers(mlp: Any, device: torch.device, dtype: torch.dtype) -> MlpLayers:
 
 
 def lend(module: Any, device: torch.device, dtype: torch.dtype, in_vae: bool = False) -> Layer:
-    """The VAE's blocks add biases, and return each weight before they borrow the next."""
+    """The VAE's blocks add biases but no LoRAs, and return each weight before they borrow the next."""
     weight: Any = getattr(module, "weight", None)
     float_bytes = module.in_features * module.out_features * dtype.itemsize
     route, loras = route_of(weight), bypass_loras(module)
-    if (
-        loras is None
-        or not _is_plain(module)
-        or route is Route.OPAQUE
-        or (loras if in_vae else module.bias is not None)
-    ):
+    is_known = _is_plain(module) and route is not Route.OPAQUE
+    if loras is None or not is_known or (loras if in_vae else module.bias is not None):
         return Layer.opaque(module, weight, float_bytes)
 
     stays_quantized = _stays_quantized(module, dtype)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ...attention.interface import Attention
 from ...block.adapters import Adapter, rank_of
-from ...block.weights import AttentionLayers, Layer, Linear, MlpLayers, is_convrot, is_quantized, route_of
+from ...block.formats import is_convrot, is_quantized, route_of
+from ...block.weights import AttentionLayers, Layer, Linear, MlpLayers
 from ..modules import is_patched
 from .loras import unwrap
 

@@ -13,7 +13,7 @@ from diffusers import MiniMaxH3Transformer3DModel
 from torch import Tensor, nn
 
 from ... import synthetic
-from ...block.weights import is_quantized, stack_rows
+from ...block.formats import is_quantized, stack_rows
 from ...errors import UnsupportedError
 from ...geometry import AUDIO_CHANNELS, VIDEO_CHANNELS, Clip
 from ...settings import Settings

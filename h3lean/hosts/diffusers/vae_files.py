@@ -15,7 +15,7 @@ from diffusers import AutoencoderKLMiniMaxH3, AutoencoderKLMiniMaxH3Audio
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from ...block.weights import is_quantized, stack_rows
+from ...block.formats import is_quantized, stack_rows
 from ...errors import UnsupportedError
 from ...geometry import ROTATION, VAE_HEAD_DIM, spans
 

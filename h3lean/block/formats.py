@@ -1,0 +1,74 @@
+"""What the engine can do with a weight, by the format that it is stored in."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from comfy_kitchen import tensor as kitchen
+from torch import Tensor
+
+from ..geometry import ROTATION
+from ..plan import Route
+
+# Every tensor of these layouts is either shared by all output rows or stored
+# row by row (block scales in runs of 128 rows, and a head is 128 rows).
+ROW_MAJOR_LAYOUTS = (
+    kitchen.TensorWiseINT8Layout,
+    kitchen.TensorCoreFP8Layout,
+    kitchen.TensorCoreMXFP8Layout,
+    kitchen.TensorCoreNVFP4Layout,
+    kitchen.AsymW4A8Int8Layout,
+    kitchen.TensorCoreConvRotW4A4Layout,
+)
+PER_ROW_FIELDS = ("scale", "block_scale", "s_channel")
+
+
+def is_quantized(weight: Any) -> bool:
+    return isinstance(weight, kitchen.QuantizedTensor)
+
+
+def is_int8(weight: Any) -> bool:
+    return is_quantized(weight) and weight.layout_cls is kitchen.TensorWiseINT8Layout and not weight.params.transposed
+
+
+def is_convrot(weight: Any) -> bool:
+    return is_int8(weight) and weight.params.convrot and weight.params.convrot_groupsize == ROTATION
+
+
+def is_sliceable(weight: Any) -> bool:
+    if not is_quantized(weight):
+        return type(weight) in (Tensor, torch.nn.Parameter)
+    params = weight.params
+    repacked = getattr(params, "transposed", False) or getattr(params, "mma_packed", False)
+    return (
+        issubclass(weight.layout_cls, ROW_MAJOR_LAYOUTS)
+        and not repacked
+        and getattr(params, "correction", None) is None
+    )
+
+
+def route_of(weight: Any) -> Route:
+    if is_convrot(weight) and weight.shape[0] % ROTATION == 0:
+        return Route.FUSED
+    return Route.WEIGHTS if is_sliceable(weight) else Route.OPAQUE
+
+
+def stack_rows(weights: list[Any], rows: list[slice]) -> Any:
+    def stack(tensors: list[Tensor]) -> Tensor:
+        # As bytes, because `cat` lacks some 8-bit float types.
+        parts = [tensor.reshape(len(tensor), -1).view(torch.uint8)[span] for tensor in tensors for span in rows]
+        return torch.cat(parts).view(tensors[0].dtype).view(-1, *tensors[0].shape[1:])
+
+    first = weights[0]
+    if not is_quantized(first):
+        return stack(weights)
+    data = stack([weight._qdata for weight in weights])
+    fields = {
+        name: stack([getattr(weight.params, name) for weight in weights])
+        for name in PER_ROW_FIELDS
+        if hasattr(first.params, name) and getattr(first.params, name).numel() > 1
+    }
+    params = dataclasses.replace(first.params, orig_shape=(len(data), first.shape[1]), **fields)
+    return kitchen.QuantizedTensor(data, first._layout_cls, params)
