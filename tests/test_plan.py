@@ -138,7 +138,7 @@ def test_a_bad_setting_is_named(kind, name, value):
 
 def test_eviction_is_tried_before_a_plan_that_changes_the_result():
     work, settings = Workload(93_312, Widths(), can_compact=True), Settings(heads_per_group=2, chunk_tokens=512)
-    job, host, forms = mock.Mock(workload=lambda: work, facts=lambda *_: {}), mock.Mock(room=lambda: ROOMY), []
+    job, host, forms = mock.Mock(workload=work, facts=lambda *_: {}), mock.Mock(room=lambda: ROOMY), []
 
     def forward(schedule):
         forms.append(schedule.plan.compact)
