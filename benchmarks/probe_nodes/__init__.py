@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import time
 from typing import Any, ClassVar
@@ -75,6 +76,7 @@ class ProbeResult:
         values = torch.cat([stream.float().flatten().cpu() for stream in samples["samples"].unbind()])
         digest = hashlib.sha256(values.numpy().tobytes()).hexdigest()[:16]
         sample = values[:: len(values) // 2000 + 1].tolist()
+        gc.collect()  # ComfyUI does so every ten seconds, and until then dropped models linger
         memory = {"ram_mib": psutil.Process().memory_info().rss >> 20, "torch_mib": torch.cuda.memory_allocated() >> 20}
         return {"ui": {"result": [{"sha256": digest, "sample": sample, "steps": list(STEPS), "memory": memory}]}}
 

@@ -295,7 +295,7 @@ def _launch(q: Tensor, q_scales: Tensor, k: Tensor, k_scales: Tensor, v: Tensor,
     groups = (TILE if routes else DENSE_QUERIES) // 64
     items = heads * ceil_div(tokens, 64 * groups)
     out, flags = v.new_empty(v.shape), v.new_zeros(items, dtype=torch.int32)
-    # With V in one piece, the weights are rounded after the group's turn. Only INT8 scores gain from that.
+    # Routes pick blocks of 64 keys. With bf16 scores too, V is faster in two pieces.
     k_rows, v_rows = (64, 64) if routes else (128, 128 if int8 else 64)
     operands = q, q.stride(0), q_scales, tiles(k, k_rows, 128), k_scales, tiles(v, v_rows, 128), out, flags
     stages = (4, 4) if int8 else (2, 3)  # as many as shared memory holds

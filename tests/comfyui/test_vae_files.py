@@ -39,7 +39,8 @@ def test_video_decodes_as_in_comfyui(weights, tolerance, tmp_path, caplog):
     assert error(pixels.clamp(0, 1).movedim(1, -1).cpu(), host.decode(latent)) < tolerance
 
 
-def test_video_encodes_as_in_comfyui(tmp_path, caplog):
+def test_video_encodes_as_in_comfyui(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # or each host adds its own rounding on a GPU
     host, path = in_both(synthetic_vae.video_vae(synthetic_vae.MINIATURE), tmp_path, caplog)
     vae, pixels = load_video_vae(path, DEVICE, torch.float32), randn(1, 3, 5, 32, 32).sigmoid()
     raw = vae.encode((pixels - per_channel(PIXEL_MEAN, 3)) / per_channel(PIXEL_STD, 3)).latent_dist.mode()
