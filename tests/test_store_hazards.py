@@ -7,10 +7,15 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 import h3lean
+from h3lean.store import container
 
 if sys.platform != "linux":
     pytest.skip("uses Linux's resource limits", allow_module_level=True)
@@ -68,6 +73,30 @@ def test_two_writers_and_a_reader_at_once(tmp_path):
         while len(writers) < 200 or len(set(writers)) < 2:
             writers.append(whole_value(path) // 1_000_000)
     assert set(writers) == {0, 1}
+
+
+@pytest.mark.parametrize("checked", [True, False])
+def test_a_file_replaced_between_header_and_data_within_one_clock_tick(tmp_path, monkeypatch, checked):
+    path, new = tmp_path / "latent", tmp_path / "new"
+    for value, target in enumerate((path, new)):
+        tensors = {"first": torch.full([4], value), "second": torch.full([4], value)}
+        container.write(target, tensors, {}) if checked else save_file(tensors, target)
+
+    @contextmanager
+    def torn(*arguments):
+        with safe_open(*arguments) as old:
+            if new.exists():
+                new.replace(path)
+            with safe_open(*arguments) as now:
+                yield SimpleNamespace(
+                    keys=old.keys,
+                    metadata=old.metadata,
+                    get_tensor=lambda name: (old if name == "first" else now).get_tensor(name),
+                )
+
+    monkeypatch.setattr(container, "stamp", lambda _: (0, 0, 0))
+    monkeypatch.setattr(container, "safe_open", torn)
+    assert [int(tensor[0]) for tensor in container.read(path, "first")[0].values()] == [1, 1]
 
 
 @pytest.mark.parametrize("room", [0, 100, 1_000_000])

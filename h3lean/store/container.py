@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ VERSION = 1
 RECORD, CHECKSUM = "h3lean", "h3lean_checksum"
 HEADER_LIMIT = 4 << 20
 RECORD_LIMIT = HEADER_LIMIT // 4  # quoting it in the header can double it
+MOST_ATTEMPTS = 20  # some network disks give a file a new number each time
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:
@@ -36,15 +39,25 @@ def write(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) 
 
 def read(path: Path, mark: str) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
     """Tensors in RAM, and the record if we wrote the file. One without a tensor named `mark` is refused unread."""
-    while True:
-        before = stamp(path)
+    for attempt in itertools.count(1):
+        before, last = _identity(path), attempt == MOST_ATTEMPTS
         try:
-            return _read(path, mark)
+            tensors, record = _read(path, mark)
+            if record or last or _identity(path) == before:  # a record comes with a checksum
+                break
         except (CheckpointError, SafetensorError, OSError, RuntimeError, ValueError, TypeError) as error:
-            if stamp(path) == before:  # otherwise a writer replaced it between the header and the data
+            if last or _identity(path) == before:  # otherwise a writer replaced it between the header and the data
                 cause = error.strerror if isinstance(error, OSError) and error.strerror else error
                 kind = "" if isinstance(error, CheckpointError | OSError) else "it is truncated or damaged: "
                 raise CheckpointError(f"{path} cannot be loaded: {kind}{cause}.") from error
+    return tensors, record
+
+
+def _identity(path: Path) -> object:
+    """Two saves within one tick of the disk's clock differ only in their file numbers."""
+    with suppress(OSError, ValueError):
+        return stamp(path), path.stat().st_ino
+    return None
 
 
 def _read(path: Path, mark: str) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
