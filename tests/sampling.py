@@ -30,6 +30,20 @@ def blocks(patcher):
     return patcher.model.diffusion_model.blocks
 
 
+def cancel_in_attention(model):
+    """Returns a list that grows by one with each attention call."""
+    import comfy.model_management as management
+
+    calls = []
+
+    def cancel_then_attend(attend, *args, **kwargs):
+        calls.append(management.interrupt_current_processing())
+        return attend(*args, **kwargs)
+
+    model.model_options["transformer_options"]["optimized_attention_override"] = cancel_then_attend
+    return calls
+
+
 def watch_rows(monkeypatch, kind, method="forward"):
     """Record how many rows each call gets, on a class whose `method` we never replace."""
     rows, original = [], getattr(kind, method)

@@ -87,7 +87,8 @@ class Job:
             density=statistics.mean({attention.density for attention in self.attentions}),
         )
 
-    def facts(self, work: Workload, plan: Plan) -> dict[str, str]:
+    def facts(self, plan: Plan) -> dict[str, str]:
+        work = self.workload
         facts = {
             "memory": f"{self.tokens:,} tokens in {plan.peak_bytes / GIB:.2f} GiB of activations",
             "heads": plan.describe_heads(self.kernels.widths.heads),
@@ -131,8 +132,7 @@ class Engine:
 
     def working_set(self, job: Job, room: Room) -> int:
         """The bytes that the host should leave free. Raises if the job cannot fit."""
-        work = job.workload
-        return _with_guests(work, self._choose(job, work, room))
+        return _with_guests(job.workload, self._choose(job, room))
 
     def run(self, job: Job, host: Host, forward: Callable[[Schedule], Result]) -> Result:
         """`forward` must start from its inputs each time: a failed try leaves the residual half updated."""
@@ -141,8 +141,8 @@ class Engine:
         if plan is None:
             if self._plans:  # what the host cached for another length would count as used
                 host.abandon_forward()
-            plan = self._choose(job, work, host.room())
-            self._adopt(job, work, plan)
+            plan = self._choose(job, host.room())
+            self._adopt(job, plan)
             host.make_room(_with_guests(work, plan))
 
         wanted, repeated = _with_guests(work, plan), None
@@ -157,29 +157,29 @@ class Engine:
             # Outside the handler, so that the traceback no longer holds the failed forward's tensors.
             host.abandon_forward()
             self.repeats += 1
-            smaller = self._shrink(job, work, plan, host)
+            smaller = self._shrink(job, plan, host)
             if smaller and smaller.compact != plan.compact and plan is not repeated:
                 smaller = repeated = plan  # that form changes the result, so eviction alone gets a try first
             plan, wanted = (smaller, wanted + GIB) if smaller else (plan, EVERYTHING)
             logger.warning("h3lean: out of memory; evicting weights and repeating the step")
-            self._adopt(job, work, plan)
+            self._adopt(job, plan)
             host.make_room(wanted)
 
-    def _choose(self, job: Job, work: Workload, room: Room) -> Plan:
-        plan = choose(work, self.settings, room)
+    def _choose(self, job: Job, room: Room) -> Plan:
+        plan = choose(job.workload, self.settings, room)
         if plan is None:
-            raise refusal(work, self.settings, room.free_bytes, job.clip)
+            raise refusal(job.workload, self.settings, room.free_bytes, job.clip)
         return plan
 
-    def _shrink(self, job: Job, work: Workload, plan: Plan, host: Host) -> Plan | None:
-        return shrink(work, self.settings, plan)
+    def _shrink(self, job: Job, plan: Plan, host: Host) -> Plan | None:
+        return shrink(job.workload, self.settings, plan)
 
     def _schedule(self, job: Job, plan: Plan, host: Host) -> AbstractContextManager[Schedule]:
         return nullcontext(Schedule(plan, job.kernels, host.check_interrupt))
 
-    def _adopt(self, job: Job, work: Workload, plan: Plan) -> None:
-        self._plans[work] = plan
-        self._summary = "; ".join(job.facts(work, plan).values())
+    def _adopt(self, job: Job, plan: Plan) -> None:
+        self._plans[job.workload] = plan
+        self._summary = "; ".join(job.facts(plan).values())
         logger.info("h3lean: %s", self._summary)
 
 

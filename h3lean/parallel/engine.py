@@ -12,7 +12,7 @@ import torch
 from ..block.engine import Engine, Host, Job
 from ..block.schedule import Schedule
 from ..errors import UnsupportedError
-from ..plan import Plan, Room, Route, Workload
+from ..plan import Plan, Room, Route
 from ..settings import Settings
 from . import cards
 from .local import LocalTransport
@@ -50,20 +50,20 @@ class ShardedEngine(Engine):
 class CardEngine(ShardedEngine):
     """Over the cards of this process."""
 
-    def _choose(self, job: Job, work: Workload, room: Room) -> Plan:
-        return self._choose_split(job, work, room, self.settings) or super()._choose(job, work, room)
+    def _choose(self, job: Job, room: Room) -> Plan:
+        return self._choose_split(job, room, self.settings) or super()._choose(job, room)
 
-    def _shrink(self, job: Job, work: Workload, plan: Plan, host: Host) -> Plan | None:
+    def _shrink(self, job: Job, plan: Plan, host: Host) -> Plan | None:
         """Any card may be the one that ran out, so all get their leanest plan at once."""
         if not isinstance(plan, Split):
-            return super()._shrink(job, work, plan, host)
+            return super()._shrink(job, plan, host)
         if plan.heads_per_group <= LEANEST.heads_per_group and plan.mlp_chunk <= LEANEST.chunk_tokens:
             return None
         settings = replace(self.settings, heads_per_group=LEANEST.heads_per_group, chunk_tokens=LEANEST.chunk_tokens)
-        return self._choose_split(job, work, host.room(), settings) or super()._choose(job, work, host.room())
+        return self._choose_split(job, host.room(), settings) or super()._choose(job, host.room())
 
-    def _choose_split(self, job: Job, work: Workload, room: Room, settings: Settings) -> Split | None:
-        automatic, platform = settings.devices == "auto", job.kernels.platform
+    def _choose_split(self, job: Job, room: Room, settings: Settings) -> Split | None:
+        automatic, platform, work = settings.devices == "auto", job.kernels.platform, job.workload
         if automatic and work.tokens < settings.min_sequence_length:
             self.note(f"one card runs this job, as {work.tokens:,} tokens are below min_sequence_length")
             return None
@@ -98,10 +98,11 @@ class RankEngine(ShardedEngine):
 
     retries = False  # the others would go on without this one
 
-    def _choose(self, job: Job, work: Workload, room: Room) -> Plan:
+    def _choose(self, job: Job, room: Room) -> Plan:
+        work = job.workload
         capacities = RankTransport(job.kernels.platform.device).capacities(work, self.settings, room)
         split = choose_split(work, self.settings, capacities, all_cards=True) if len(capacities) > 1 else None
-        return split or super()._choose(job, work, room)
+        return split or super()._choose(job, room)
 
     def _transport(self, job: Job, split: Split) -> Transport:
         return RankTransport(job.kernels.platform.device)

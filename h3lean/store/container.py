@@ -54,7 +54,10 @@ def read(path: Path, mark: str) -> tuple[dict[str, Tensor], dict[str, Any] | Non
 
 
 def _identity(path: Path) -> object:
-    """Two saves within one tick of the disk's clock differ only in their file numbers."""
+    """Two saves within one tick of the disk's clock differ only in their file numbers.
+
+    `stamp` leaves those out, because it goes into keys that must outlast a remount.
+    """
     with suppress(OSError, ValueError):
         return stamp(path), path.stat().st_ino
     return None

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-from sampling import ROUNDING, blocks, conditioning, engine, lean, sample, watch_rows
+from sampling import ROUNDING, blocks, cancel_in_attention, conditioning, engine, lean, sample, watch_rows
 from support import CLIP, CUT, DEVICE, error, identical, miniature, randn
 
 import h3lean
@@ -102,13 +102,7 @@ def test_running_out_of_memory_mid_block_gives_the_undisturbed_result(int8_model
 def test_cancel_stops_within_a_block(model, monkeypatch):
     import comfy.model_management as management
 
-    calls = []
-
-    def cancel_then_attend(attend, *args, **kwargs):
-        calls.append(management.interrupt_current_processing())
-        return attend(*args, **kwargs)
-
-    model.model_options["transformer_options"]["optimized_attention_override"] = cancel_then_attend
+    calls = cancel_in_attention(model)
     with pytest.raises(management.InterruptProcessingException):
         sample(lean(model, **CUT))
     assert len(calls) == 1  # of two head groups in each of two blocks

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from sampling import blocks, engine, lean, sample
+from sampling import blocks, cancel_in_attention, engine, lean, sample
 from shares import CLIP, devices, tensors, with_speeds
 from support import DEVICE, error, identical, randn
 
@@ -126,13 +126,7 @@ def test_an_attention_override_runs_on_every_share(model):
 def test_cancel_stops_all_shares_within_a_round(model):
     import comfy.model_management as management
 
-    calls = []
-
-    def cancel_then_attend(attend, *args, **kwargs):
-        calls.append(management.interrupt_current_processing())
-        return attend(*args, **kwargs)
-
-    model.model_options["transformer_options"]["optimized_attention_override"] = cancel_then_attend
+    calls = cancel_in_attention(model)
     with pytest.raises(management.InterruptProcessingException):
         sample(lean(multi_gpu(model, 2), heads_per_group=2))
     assert len(calls) <= 2

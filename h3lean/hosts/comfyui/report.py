@@ -58,7 +58,7 @@ class RunReport:
 
     def _lines(self, patcher: Any, job: Job, options: dict[str, Any]) -> Iterator[str]:
         assert self.engine.plan
-        facts = job.facts(job.workload, self.engine.plan)
+        facts = job.facts(self.engine.plan)
         seconds, attention = statistics.median(self._seconds.values()), self._attention_steps.items()
         yield f"{job.tokens:,} tokens, {job.clip}: {_count(self._seconds, 'step')}, {seconds:.2f} s a step"
         yield f"Activations: {self.engine.plan.peak_bytes / GIB:.2f} GiB planned"

@@ -51,9 +51,10 @@ def _running_graph() -> Any:
 
 
 def _report(node_id: str, text: str) -> Any:
-    shown_as = _running_graph().get_display_node_id(node_id)
-    logging.getLogger("h3lean").info("h3lean: node %s: %s", shown_as, text)
-    PromptServer.instance.send_progress_text(text, shown_as, PromptServer.instance.client_id)
+    from ..display import show_on_running_node
+
+    logging.getLogger("h3lean").info("h3lean: node %s: %s", _running_graph().get_display_node_id(node_id), text)
+    show_on_running_node(text)
     return ui.PreviewText(text)
 
 
