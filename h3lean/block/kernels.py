@@ -17,10 +17,16 @@ from .weights import AttentionLayers, Layer, MlpLayers
 
 class Kernels:
     def __init__(self, settings: Settings, device: torch.device, stream_dtype: torch.dtype, widths: Widths) -> None:
-        self.stream_dtype, self.widths = stream_dtype, widths
+        self.stream_dtype, self.widths, self._settings = stream_dtype, widths, settings
         dtype = torch.float16 if settings.precision == "fp16" else stream_dtype
         usual_heads = (widths.head_dim, widths.rotary) == (Widths.head_dim, Widths.rotary)
         self.platform = Platform(device, dtype, settings.kernels, usual_heads)
+
+    def try_out(self, attention: AttentionLayers, mlp: MlpLayers) -> None:
+        """Shortens the first wait for what blocks like this one will ask for."""
+        kinds = ["int8" if self._settings.attention == "int8" else "exact", *["sparse"] * bool(self._settings.sparse)]
+        fused = [layer for layer in (*attention.all, *mlp.all) if layer.route is Route.FUSED]
+        self.platform.try_together(kinds, {layer.rank > 0 for layer in fused})
 
     def route(self, layers: AttentionLayers | MlpLayers) -> Route:
         if isinstance(layers, MlpLayers):

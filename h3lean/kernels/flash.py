@@ -10,6 +10,7 @@ queries that did overflow are flagged, and a second launch redoes those with a r
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ..geometry import TILE, ceil_div
 from . import scores as rounding
 from .hopper import (
+    FLOATS,
+    INTEGERS,
     barriers,
     jit,
     load_tile,
@@ -38,8 +41,6 @@ from .hopper import (
 )
 from .routing import Pattern, route
 
-FLOATS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
-INTEGERS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 ROWS = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
 LOGIT_SCALE = gl.constexpr(rounding.LOGIT_SCALE)
 
@@ -49,6 +50,9 @@ HEADROOM = gl.constexpr(96.0)
 LARGEST_SUM = gl.constexpr(2.0**90)
 
 DENSE_QUERIES = 192  # a program's; sparse routes are made for tiles of 128
+
+# Either pass can run alone, to be tried out. The second then takes every tile.
+PASSES = ("shifted", "redo")
 
 
 @jit
@@ -290,17 +294,20 @@ def _flash(
         )
 
 
-def _launch(q: Tensor, q_scales: Tensor, k: Tensor, k_scales: Tensor, v: Tensor, routes: Any = None) -> Tensor:
+def _launch(
+    q: Tensor, q_scales: Tensor, k: Tensor, k_scales: Tensor, v: Tensor, routes: Any, passes: Sequence[str]
+) -> Tensor:
     tokens, heads, int8 = len(v), v.shape[1] // TILE, k.dtype == torch.int8
     groups = (TILE if routes else DENSE_QUERIES) // 64
     items = heads * ceil_div(tokens, 64 * groups)
-    out, flags = v.new_empty(v.shape), v.new_zeros(items, dtype=torch.int32)
+    out, flags = v.new_empty(v.shape), v.new_full((items,), "shifted" not in passes, dtype=torch.int32)
     # Routes pick blocks of 64 keys. With bf16 scores too, V is faster in two pieces.
     k_rows, v_rows = (64, 64) if routes else (128, 128 if int8 else 64)
     operands = q, q.stride(0), q_scales, tiles(k, k_rows, 128), k_scales, tiles(v, v_rows, 128), out, flags
     stages = (4, 4) if int8 else (2, 3)  # as many as shared memory holds
-    for redo, programs in ((False, items), (True, min(items, processors(v.device)))):
-        _flash[(programs,)](
+    for name in passes:
+        redo = name == "redo"
+        _flash[(min(items, processors(v.device)) if redo else items,)](
             *operands,
             tokens,
             heads,
@@ -314,14 +321,16 @@ def _launch(q: Tensor, q_scales: Tensor, k: Tensor, k_scales: Tensor, v: Tensor,
     return out
 
 
-def exact_flash(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def exact_flash(q: Tensor, k: Tensor, v: Tensor, passes: Sequence[str] = PASSES) -> Tensor:
     """From `[tokens, heads, 128]` views of one projection."""
     unused = v.new_empty(1, dtype=torch.float32)
-    return _launch(q.flatten(1), unused, k.flatten(1), unused, v.flatten(1))
+    return _launch(q.flatten(1), unused, k.flatten(1), unused, v.flatten(1), None, passes)
 
 
-def int8_flash(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern | None = None) -> Tensor:
+def int8_flash(
+    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern | None = None, passes: Sequence[str] = PASSES
+) -> Tensor:
     """Likewise. With a pattern, `routing.sparse_attention_torch` is the twin."""
     queries, keys = rounding.round_for_attention(q.flatten(1), k.flatten(1), means=pattern is not None)
     routes = route(queries, keys, v.flatten(1), pattern) if pattern else None
-    return _launch(queries.values, queries.scales, keys.values, keys.scales, v.flatten(1), routes)
+    return _launch(queries.values, queries.scales, keys.values, keys.scales, v.flatten(1), routes, passes)

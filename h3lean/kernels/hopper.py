@@ -19,6 +19,10 @@ from . import language
 
 DTYPES = {torch.int8: gl.int8, torch.bfloat16: gl.bfloat16, torch.float16: gl.float16}
 
+# Register layouts of a warpgroup's 64 x 128 result, from a product of floats or of integers.
+FLOATS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
+INTEGERS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+
 # Renamed after Triton 3.6.
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared

@@ -15,7 +15,7 @@ from torch import Tensor
 from . import matmul_tails as tails
 from .hopper import processors, tiles
 from .matmul_loop import matmul
-from .operands import Gate, Quantized, Rotary, split_heads
+from .operands import Gate, Quantized, Rotary, in_float64, split_heads
 from .residual import add_gated_torch_
 from .swiglu import swiglu_torch
 
@@ -91,14 +91,8 @@ def project_residual_(stream: Tensor, x: Operand, w: Weight, gate: Gate) -> None
     _launch(stream, x, w, tails.gate_tail, (gate.table, gate.rows.index))
 
 
-def _in_float64(x: Operand) -> Tensor:
-    if isinstance(x, Tensor):
-        return x.double()
-    return (x.values.view(len(x.values), x.scales.shape[1], -1).double() * x.scales[..., None]).flatten(1)
-
-
 def _project_torch(x: Operand, w: Weight) -> Tensor:
-    product = _in_float64(x) @ _in_float64(w.matrix).T + (0 if w.bias is None else w.bias)
+    product = in_float64(x) @ in_float64(w.matrix).T + (0 if w.bias is None else w.bias)
     if w.down is not None and w.up is not None:
         low = _project_torch(x, Weight(w.down)).to(w.up.dtype)
         product += low[:, : w.up.shape[1]].double() @ w.up.double().T

@@ -12,12 +12,21 @@ from __future__ import annotations
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
-from .hopper import barriers, jit, load_tile, reinterpret, release, store_through, wait_emptied, wait_filled
+from .hopper import (
+    FLOATS,
+    INTEGERS,
+    barriers,
+    jit,
+    load_tile,
+    reinterpret,
+    release,
+    store_through,
+    wait_emptied,
+    wait_filled,
+)
 
 STAGES = gl.constexpr(4)
-# Register layouts of a warpgroup's 64 x 128 result, from integers or floats, and of both its results at once.
-TILE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
-FLOATS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
+# The register layout of both of a warpgroup's results at once.
 PAIR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 BAND = gl.constexpr(16)
 
@@ -115,13 +124,15 @@ def _accumulate_floats(ring: gl.tuple, first: gl.tensor, steps: int, HALF: gl.co
         release(emptied, step - 1)
     left, right = halves(warpgroup_mma_wait(0, deps=[both]))
     release(emptied, first + steps - 1)
-    return gl.convert_layout(left, TILE, assert_trivial=True), gl.convert_layout(right, TILE, assert_trivial=True)
+    return gl.convert_layout(left, INTEGERS, assert_trivial=True), gl.convert_layout(
+        right, INTEGERS, assert_trivial=True
+    )
 
 
 @jit
 def _accumulate(ring: gl.tuple, first: gl.tensor, steps: int, HALF: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     _, _, filled, emptied = ring
-    zeros = gl.zeros([64, 128], gl.int32, TILE)
+    zeros = gl.zeros([64, 128], gl.int32, INTEGERS)
     wait_filled(filled, first)
     a = _multiply(ring, first, zeros, False, HALF, 0)
     b = _multiply(ring, first, zeros, False, HALF, 1)
@@ -142,9 +153,9 @@ def _accumulate_runs(
 ) -> tuple[gl.tensor, gl.tensor]:
     """Each 256-deep run has its own scale, so it joins the total in float32."""
     _, _, filled, emptied = ring
-    left = gl.zeros([64, 128], gl.float32, TILE)
-    right = gl.zeros([64, 128], gl.float32, TILE)
-    zeros = gl.zeros([64, 128], gl.int32, TILE)
+    left = gl.zeros([64, 128], gl.float32, INTEGERS)
+    right = gl.zeros([64, 128], gl.float32, INTEGERS)
+    zeros = gl.zeros([64, 128], gl.int32, INTEGERS)
     for run in range(steps // 2):
         step = first + 2 * run
         scale = gl.load(scales + run)[:, None]
@@ -173,12 +184,12 @@ def _add_floats(
         a, b = _multiply(ring, step, a, True, HALF, 0), _multiply(ring, step, b, True, HALF, 1)
         a, b = warpgroup_mma_wait(0, deps=[a, b])
         release(emptied, step)
-    return gl.convert_layout(a, TILE, assert_trivial=True), gl.convert_layout(b, TILE, assert_trivial=True)
+    return gl.convert_layout(a, INTEGERS, assert_trivial=True), gl.convert_layout(b, INTEGERS, assert_trivial=True)
 
 
 @jit
 def columns() -> gl.tensor:
-    return gl.arange(0, 128, gl.SliceLayout(0, TILE))[None, :]
+    return gl.arange(0, 128, gl.SliceLayout(0, INTEGERS))[None, :]
 
 
 @jit
@@ -222,10 +233,10 @@ def _consume(
         if len(scales) == 0:
             left, right = _accumulate_floats(ring, step, steps, HALF)
         elif RUNS:
-            run_scales = scales[0] + rows(token, tokens, TILE) * (depth // 256)
+            run_scales = scales[0] + rows(token, tokens, INTEGERS) * (depth // 256)
             left, right = _accumulate_runs(ring, step, steps, run_scales, HALF)
         else:
-            token_scale = gl.load(scales[0] + rows(token, tokens, TILE))[:, None]
+            token_scale = gl.load(scales[0] + rows(token, tokens, INTEGERS))[:, None]
             left, right = _accumulate(ring, step, steps, HALF)
             left, right = left * token_scale, right * token_scale
         step += steps
@@ -243,7 +254,7 @@ def _consume(
                     update = _scale_and_shift(update, column + side * 128, scales, biases)
                 update = TAIL(update, token, column + side * 128, tokens, pairs, extras)
                 wait_filled(filled, step)
-                total = _old_values(weights, out, step, HALF).load(TILE).to(gl.float32) + update
+                total = _old_values(weights, out, step, HALF).load(INTEGERS).to(gl.float32) + update
                 store_through(staging.index(HALF), out, (token, column + side * 128), total)
                 release(emptied, step)
                 step += 1

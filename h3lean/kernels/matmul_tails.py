@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from triton.experimental.gluon import language as gl
 
-from .hopper import jit, store_through
-from .matmul_loop import TILE, columns, halves, rows
+from .hopper import INTEGERS, jit, store_through
+from .matmul_loop import columns, halves, rows
 
 
 @jit
@@ -89,7 +89,7 @@ def narrow_heads_tail(
         start = column + side * 128
         a, b = halves(right if side else left)
         a, b = _finish_head(a, token, start, tokens, extras), _finish_head(b, token, start + 64, tokens, extras)
-        store_through(staging, out, (token, start), gl.convert_layout(_beside(a, b), TILE, assert_trivial=True))
+        store_through(staging, out, (token, start), gl.convert_layout(_beside(a, b), INTEGERS, assert_trivial=True))
 
 
 @jit
@@ -128,5 +128,5 @@ def gate_tail(
     update: gl.tensor, token: gl.tensor, column: gl.tensor, tokens: int, pairs: int, extras: gl.tuple
 ) -> gl.tensor:
     gates, index = extras
-    starts = gl.load(index + rows(token, tokens, TILE)) * (pairs * 256)
+    starts = gl.load(index + rows(token, tokens, INTEGERS)) * (pairs * 256)
     return update * gl.load((gates + (starts + column))[:, None] + columns()).to(gl.float32)

@@ -118,3 +118,9 @@ class Quantized:
     def columns(self, span: slice) -> Quantized:
         run = self.values.shape[1] // self.scales.shape[1]
         return Quantized(self.values[:, span], self.scales[:, span.start // run : span.stop // run])
+
+
+def in_float64(x: Quantized | Tensor) -> Tensor:
+    if isinstance(x, Tensor):
+        return x.double()
+    return (x.values.view(len(x.values), x.scales.shape[1], -1).double() * x.scales[..., None]).flatten(1)

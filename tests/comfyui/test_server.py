@@ -50,20 +50,20 @@ def test_nodes_say_that_kernels_are_loading(comfyui, server):
                     end = 8 + int.from_bytes(message.data[4:8], "big")
                     yield nodes[message.data[8:end].decode()]["class_type"], message.data[end:].decode()
 
-    async def first_three(fresh):
+    async def first_two(fresh):
         found = {}
         async for node, text in texts(fresh):
             if kind := re.match(r"Loading the Hopper (\w+) kernels", text):
                 found[kind[1]] = node
-            if len(found) == 3:
+            if len(found) == 2:
                 break
         return found
 
     nodes, base = graph(CLIP, "file", "mini", "int8"), server.log.parent / "fresh"
     shutil.copytree(server.log.parent / "models", base / "models")
     with serve(comfyui, base) as fresh:
-        found = asyncio.run(asyncio.wait_for(first_three(fresh), 120))
-    assert found == {"matrix": "H3LeanModel", "attention": "H3LeanModel", "VAE": "H3LeanDecodeVideo"}
+        found = asyncio.run(asyncio.wait_for(first_two(fresh), 120))
+    assert found == {"model": "H3LeanModel", "VAE": "H3LeanDecodeVideo"}
 
 
 def test_sampling_with_a_lora_matches_stock(server):

@@ -144,14 +144,15 @@ class LeanModel:
             raise UnsupportedError(
                 "precision=fp16 needs a float32 residual, but a later node changes the compute dtype."
             )
-        protected = [(start, stop) for start, stop, kind in layout.segments if kind not in PICTURES]
-        choice = AttentionChoice(settings, kernels.platform, layout.seq_len, protected, self.engine.note)
         dtype, guest_values = kernels.platform.dtype, _guest_values(patcher, widths, options)
         described = {} if self._described is None else self._described
         if blocks not in described:
             described[blocks] = [
                 (attention_layers(each.attn, device, dtype), mlp_layers(each.mlp, device, dtype)) for each in blocks
             ]
+        kernels.try_out(*described[blocks][0])
+        protected = [(start, stop) for start, stop, kind in layout.segments if kind not in PICTURES]
+        choice = AttentionChoice(settings, kernels.platform, layout.seq_len, protected, self.engine.note)
         job = Job(
             layout.seq_len,
             described[blocks],

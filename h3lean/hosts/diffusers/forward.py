@@ -17,6 +17,7 @@ from ...block.kernels import Kernels
 from ...block.schedule import Schedule
 from ...errors import UnsupportedError
 from ...geometry import Widths
+from .layers import attention_layers, mlp_layers
 from .memory import TorchHost
 
 
@@ -76,8 +77,8 @@ def lean_forward(
 
     lean = model.h3lean
     lean.start_forward(tokens)
-    settings = lean.engine.settings
-    if model.transformer_blocks[0].norm1.weight.dtype == torch.float16:
+    settings, first = lean.engine.settings, model.transformer_blocks[0]
+    if first.norm1.weight.dtype == torch.float16:
         settings = dataclasses.replace(settings, precision="fp16")  # unprotected, H3 overflows it
     elif settings.precision == "fp16":
         raise UnsupportedError('precision="fp16" needs a transformer loaded with dtype=torch.float16.')
@@ -86,6 +87,7 @@ def lean_forward(
         with edge_precision():
             text = model.token_refiner(_call(model.context_embedder, encoder_hidden_states))
         kernels = Kernels(settings, text.device, text.dtype, _widths(model.config))
+        kernels.try_out(attention_layers(first.attn), mlp_layers(first.ff))
         choice = lean.choose_attention(kernels, tokens, video_indices, timestep[timestep_indices[video_indices[-1:]]])
         job = lean.job(model.transformer_blocks, kernels, choice, len(text), tokens)
         outputs = lean.engine.run(job, _host(model, text.device), forward)
