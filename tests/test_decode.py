@@ -96,7 +96,7 @@ def test_colours_and_a_click_survive_in_time(srgb, tmp_path):
     sound[:, 36 * SAMPLE_RATE // 24] = 1
     with mp4_file(tmp_path / "v.mp4", 32, 32, sound, srgb=srgb) as sink, delivery(sink, DEVICE) as deliver:
         for start in (0, 17, 0, 17, 34):
-            deliver(frames[:, start : start + 17], start)
+            deliver(frames[None, :, start : start + 17], start, torch.clone)
     assert (frames_of(tmp_path / "v.mp4") - frames.movedim(0, -1).cpu() * 255).abs().max() < 5
     with av.open(str(tmp_path / "v.mp4")) as container:
         assert (container.streams.video[0].codec_context.colorspace == 1) == srgb
@@ -114,7 +114,7 @@ from h3lean.vae.frames import delivery
 from h3lean.vae.mp4 import mp4_file
 resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))
 with mp4_file(pathlib.Path(sys.argv[1]), 128, 128, None, 0) as sink, delivery(sink, torch.device("cpu")) as deliver:
-    deliver(torch.rand(3, 30, 128, 128), 0)
+    deliver(torch.rand(1, 3, 30, 128, 128), 0, torch.clone)
 """
     command = [sys.executable, "-B", "-c", script, tmp_path / "v.mp4"]
     process = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)

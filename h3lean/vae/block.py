@@ -13,7 +13,7 @@ from torch import Tensor
 from ..attention.exact import library_attention
 from ..block.modulation import Modulation, norm_weight
 from ..block.portable import PortableOps
-from ..block.weights import AttentionLayers, Layer, MlpLayers, select_heads
+from ..block.weights import AttentionLayers, Layer, MlpLayers, SideBySide
 from ..geometry import VAE_HEAD_DIM
 from ..kernels.bounded import QUERY_GAIN, bounded_attention
 from ..kernels.operands import Gate, Norm, Rotary, TokenRows, split_heads
@@ -89,16 +89,16 @@ class BlockRunner:
 
     def _attend(self, x: Tensor, tiles: int, modulation: Modulation, matrices: Tensor) -> Tensor:
         layers, interleaved = self.block.attention, len(self.block.attention.qkv) == 1
-        ops, inner = self._ops(*layers.qkv), layers.heads * layers.head_dim
-        rotary = Rotary(self._head_gains, self.block.head_eps, matrices)
+        ops, rotary = self._ops(*layers.qkv), Rotary(self._head_gains, self.block.head_eps, matrices)
         with ExitStack() as borrowed:
-            qkv = select_heads([borrowed.enter_context(each.borrow()) for each in layers.qkv], slice(0, inner), inner)
+            parts = [borrowed.enter_context(each.borrow()) for each in layers.qkv]
+            qkv = parts[0] if interleaved else SideBySide(parts)
             projected = ops.project_heads(ops.prepare(x, modulation.norm), qkv, rotary, None, interleaved)
         heads = split_heads(projected.unflatten(0, (tiles, -1)), layers.head_dim, interleaved)
         if self.fused:
             return bounded_attention(*heads).flatten(0, 1)
         attended = self.block.attend(*(each.transpose(1, 2) for each in heads))
-        return attended.transpose(1, 2).reshape(len(x), inner).nan_to_num_()
+        return attended.transpose(1, 2).reshape(len(x), -1).nan_to_num_()
 
     def _ops(self, *layers: Layer) -> Any:
         if not self.fused:

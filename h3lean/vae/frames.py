@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,8 +16,8 @@ from ..errors import NonFiniteError
 
 
 class Sink(Protocol):
-    def prepare(self, frames: Tensor) -> Tensor:
-        """On the GPU: from `[3, frames, height, width]` in 0 to 1, to a contiguous tensor with the frames first."""
+    def prepare(self, frame: Tensor) -> Tensor:
+        """On the GPU: from `[3, height, width]` in 0 to 1, to a contiguous tensor."""
 
     def write(self, frame: Tensor) -> None:
         """On the second thread, in order. The frame is in system memory, until the call returns."""
@@ -26,14 +27,16 @@ class TensorSink:
     def __init__(self, video: Tensor) -> None:
         self._dtype, self._frames = video.dtype, iter(video.unbind(1))
 
-    def prepare(self, frames: Tensor) -> Tensor:
-        return frames.transpose(0, 1).to(self._dtype, memory_format=torch.contiguous_format, copy=True)
+    def prepare(self, frame: Tensor) -> Tensor:
+        return frame.to(self._dtype).contiguous()
 
     def write(self, frame: Tensor) -> None:
         next(self._frames).copy_(frame)
 
 
-Deliver = Callable[[Tensor, int], None]  # frames, and the number of the first
+# Takes a run of `[1, 3, frames, height, width]`, the number of its first frame, and what makes
+# new pixels in 0 to 1 of a part of it. That is done frame by frame, so that the run is never held twice.
+Deliver = Callable[[Tensor, int, Callable[[Tensor], Tensor]], None]
 
 
 @contextmanager
@@ -44,26 +47,28 @@ def delivery(sink: Sink, device: torch.device) -> Iterator[Deliver]:
     delivered = 0
 
     @torch.inference_mode()
-    def write(frames: Tensor, staging: Tensor, total: Tensor) -> None:
+    def write(frames: deque[Tensor], staging: Tensor, brightest: Tensor) -> None:
         with torch.cuda.stream(side):
-            if math.isnan(total):
+            if math.isnan(brightest):
                 raise NonFiniteError("The VAE produced NaN. Its file may be damaged; otherwise try float32.")
-            for frame in frames:
-                sink.write(staging.copy_(frame))
+            while frames:
+                sink.write(staging.copy_(frames.popleft()))
 
-    def deliver(frames: Tensor, start: int) -> None:
+    def deliver(run: Tensor, start: int, finish: Callable[[Tensor], Tensor]) -> None:
         nonlocal pending, delivered
         if start < delivered:
             return
         if pending:
             pending.result()
-        prepared, total = sink.prepare(frames), frames.sum()
+        frames, brightest = deque(sink.prepare(finish(each)[0, :, 0]) for each in run.split(1, 2)), run.amax()
         # A copy to pageable memory would hold up the other thread's launches.
-        staging = torch.empty_like(prepared[0], device="cpu", pin_memory=side is not None)
+        staging = torch.empty_like(frames[0], device="cpu", pin_memory=side is not None)
         if side:
             side.wait_stream(torch.cuda.current_stream(device))
-        pending = thread.submit(write, prepared if side else prepared.cpu(), staging, total)
-        delivered = start + len(prepared)
+        else:
+            frames = deque(frame.cpu() for frame in frames)
+        pending = thread.submit(write, frames, staging, brightest)
+        delivered = start + run.shape[2]
 
     with ThreadPoolExecutor(1, "h3lean") as thread:
         yield deliver

@@ -45,11 +45,9 @@ class Mp4Sink:
         if sound is not None:
             container.add_stream("aac", SAMPLE_RATE, layout="stereo")
 
-    def prepare(self, frames: Tensor) -> Tensor:
-        pictures = frames.new_empty(*frames.shape[1:], 3, dtype=torch.uint8)
-        for picture, frame in zip(pictures, frames.permute(1, 2, 3, 0), strict=True):
-            picture.copy_((frame * 255).clamp_(0, 255))  # tiny VAEs overshoot
-        return pictures
+    def prepare(self, frame: Tensor) -> Tensor:
+        picture = (frame.permute(1, 2, 0) * 255).clamp_(0, 255)  # tiny VAEs overshoot
+        return picture.to(torch.uint8, memory_format=torch.contiguous_format)
 
     def write(self, frame: Tensor) -> None:
         picture = av.VideoFrame.from_numpy_buffer(frame.numpy(), format="rgb24")

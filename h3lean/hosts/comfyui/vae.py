@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import comfy.model_management as management
-import comfy.utils
 from comfy.ldm.minimax.audio_vae import MiniMaxH3AudioVAE
 from torch import Tensor
 
@@ -20,13 +19,14 @@ from ...parallel import cards
 from ...plan import MIB
 from ...progress import shown_by
 from ...settings import Settings
-from ...vae.frames import Deliver, Sink, TensorSink, delivery
+from ...vae.frames import Sink, TensorSink, delivery
 from ...vae.latents import require_latent
 from ...vae.recovery import Needs, Recovery
 from ..modules import replaced
 from .decoder import block_arguments, lean_decoder
 from .display import show_on_running_node
 from .encoder import fused_encoder
+from .frame_buffer import frame_buffer
 from .memory import VaeHost, require_system_memory
 from .rescue import rescued
 
@@ -143,8 +143,7 @@ def decoding(vae: Any, shape: Sequence[int]) -> Iterator[Callable[..., Any]]:
             attempt = recovery.guard(host_decode, making_room=True)
             if sink is None:
                 return attempt(latent, **options)
-            with delivery(sink, vae.device) as deliver:
-                buffer = FrameBuffer(model.decode_output_shape(latent.shape), recovery.guard(deliver))
+            with delivery(sink, vae.device) as deliver, frame_buffer(model, latent, recovery.guard(deliver)) as buffer:
                 return attempt(latent, output_buffer=buffer, **options)
 
         yield decode
@@ -170,20 +169,3 @@ def _into_tensor(decode: Callable[..., Any], latent: Tensor, output_buffer: Any 
     for clip, video in zip(latent, output_buffer, strict=True):
         decode(clip[None], TensorSink(video), **options)
     return output_buffer
-
-
-class FrameBuffer:
-    """Stands in for the tensor that the host's decode fills in order, by slicing and `copy_`."""
-
-    def __init__(self, shape: Sequence[int], deliver: Deliver) -> None:
-        self.shape, self._deliver, self._start = shape, deliver, 0
-        self._progress = comfy.utils.ProgressBar(shape[2])
-
-    def __getitem__(self, index: Any) -> FrameBuffer:
-        part = copy.copy(self)
-        part._start += (index[2].start or 0) if isinstance(index, tuple) and len(index) > 2 else 0
-        return part
-
-    def copy_(self, frames: Tensor) -> None:
-        self._deliver(frames[0], self._start)
-        self._progress.update_absolute(self._start + frames.shape[2])

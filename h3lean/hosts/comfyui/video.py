@@ -35,8 +35,8 @@ def decode_to_file(samples: Any, vae: Any, audio_vae: Any, crf: float) -> Path:
                     for clip in video:
                         decode(clip[None].to(vae.device, vae.vae_dtype), sink)
             else:
-                for frame in sink.prepare(held.transpose(0, 1).flatten(1, 2)).cpu():
-                    sink.write(frame)
+                for frame in held.transpose(1, 2).flatten(0, 1):
+                    sink.write(sink.prepare(frame).cpu())
     return path
 
 

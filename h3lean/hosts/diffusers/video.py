@@ -37,9 +37,8 @@ def decode_to_file(vae: Any, audio_vae: Any, video_latent: Tensor, audio_latent:
     ):
         for index, clip in enumerate(video):
             for start, raw in zip(range(0, frames, FRAME_STEP), _runs(vae, clip[None]), strict=False):
-                pixels = recovery.guard(_scaled)(raw[:, :, : frames - start], PIXEL_STD, PIXEL_MEAN)
-                recovery.guard(deliver)(pixels[0].clamp_(0, 1), index * frames + start)
-                del raw, pixels
+                recovery.guard(deliver)(raw[:, :, : frames - start], index * frames + start, _pixels)
+                del raw
     return len(video) * frames
 
 
@@ -56,6 +55,10 @@ def _runs(vae: Any, latent: Tensor) -> Iterator[Tensor]:
         del window, body
     if tail is not None:
         yield tail
+
+
+def _pixels(raw: Tensor) -> Tensor:
+    return _scaled(raw, PIXEL_STD, PIXEL_MEAN).clamp_(0, 1)
 
 
 def _restored(latent: Tensor, vae: Any, first_layer: Any) -> Tensor:
