@@ -1,6 +1,7 @@
 """For each family of kernels, small launches and the torch twins that must agree with them.
 
 The launches have the real ones' types and widths, so that they compile what a forward will use.
+Those that compile soonest come first.
 """
 
 from __future__ import annotations
@@ -46,9 +47,9 @@ def matmul_checks(device: torch.device, with_lora: bool) -> list[Check]:
     rotary = Rotary(sample(2, 128), 1e-5, rotation_matrices(*sample(2, 200, 48)))
     lora = (quantize_torch(sample(256, 768) / 32), sample(768, 72) / 8) if with_lora else ()
     return [
-        *_tail_checks(x, [quantize_torch(x), quantize_torch(x, scales=3)], (w, None, *lora), rotary),
         *_rounding_checks(sample, widths.hidden, [widths.ffn, *[widths.hidden, widths.inner] * with_lora]),
         Check.of(_rounded_runs, partial(quantize_torch, scales=widths.inner // ROTATION), sample(4, widths.inner)),
+        *_tail_checks(x, [quantize_torch(x), quantize_torch(x, scales=3)], (w, None, *lora), rotary),
     ]
 
 
@@ -58,21 +59,20 @@ def decoder_checks(device: torch.device, dtype: torch.dtype, int8: bool) -> list
     rotary = Rotary(sample(2, 64).float(), 1e-5, rotation_matrices(*sample(2, 200, 24)))
     weight = quantize_torch(w) if int8 else w, sample(768)
     return [
-        *_tail_checks(x, [quantize_torch(x) if int8 else x], weight, rotary),
         Check.of(bounded_attention, bounded_attention_torch, *split_heads(x[None] / 4, 64, interleaved=True)),
         *(_rounding_checks(sample, VAE_WIDTH, [VAE_WIDTH, VAE_FFN]) if int8 else ()),
+        *_tail_checks(x, [quantize_torch(x) if int8 else x], weight, rotary),
     ]
 
 
 def attention_checks(device: torch.device, kind: str) -> list[Check]:
-    from .flash import PASSES, exact_flash, int8_flash
+    from .flash import exact_flash, int8_flash
 
     q, k, v = _sampler(device)(300, 3, 2, 128).unbind(1)
     # Every block is kept, so that rounding cannot change the choice.
     pattern = Pattern(torch.arange(3, device=device).int(), 1, q.new_zeros(4, dtype=torch.int8), 4, pooled=True)
     kernel: Any = {"exact": exact_flash, "int8": int8_flash, "sparse": partial(int8_flash, pattern=pattern)}[kind]
-    twin = partial(sparse_attention_torch, pattern=pattern)
-    return [Check.of(partial(kernel, passes=[each]), twin, q, k, v) for each in PASSES]
+    return [Check.of(kernel, partial(sparse_attention_torch, pattern=pattern), q, k, v)]
 
 
 def _tail_checks(stream: Tensor, inputs: list[Any], weight: tuple[Any, ...], rotary: Rotary) -> list[Check]:

@@ -10,7 +10,6 @@ queries that did overflow are flagged, and a second launch redoes those with a r
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -50,9 +49,6 @@ HEADROOM = gl.constexpr(96.0)
 LARGEST_SUM = gl.constexpr(2.0**90)
 
 DENSE_QUERIES = 192  # a program's; sparse routes are made for tiles of 128
-
-# Either pass can run alone, to be tried out. The second then takes every tile.
-PASSES = ("shifted", "redo")
 
 
 @jit
@@ -146,15 +142,12 @@ def _add_values(
     values, filled, emptied = rings[1]
     turns = rings[2]
     operand: gl.constexpr = gl.DotOperandLayout(0, FLOATS, 2)
-    rounded, stage = weights.to(gl.bfloat16), step % filled.shape[0]
+    first, second = gl.split(weights.to(gl.bfloat16).reshape(64, 2, 64).permute(0, 2, 1))
+    stage = step % filled.shape[0]
     wait_filled(filled, step)
     release(turns, (GROUP + 1) % turns.shape[0])
-    if values.shape[1] == 128:
-        pending = warpgroup_mma(gl.convert_layout(rounded, operand), values.index(stage), total, is_async=True)
-    else:
-        first, second = gl.split(rounded.reshape(64, 2, 64).permute(0, 2, 1))
-        pending = warpgroup_mma(gl.convert_layout(first, operand), values.index(2 * stage), total, is_async=True)
-        pending = warpgroup_mma(gl.convert_layout(second, operand), values.index(2 * stage + 1), pending, is_async=True)
+    pending = warpgroup_mma(gl.convert_layout(first, operand), values.index(2 * stage), total, is_async=True)
+    pending = warpgroup_mma(gl.convert_layout(second, operand), values.index(2 * stage + 1), pending, is_async=True)
     release(rings[0][2], step)  # K's stage; any earlier, and the barrier would split the softmax
     total = warpgroup_mma_wait(0, deps=[pending])
     release(emptied, step)
@@ -294,20 +287,15 @@ def _flash(
         )
 
 
-def _launch(
-    q: Tensor, q_scales: Tensor, k: Tensor, k_scales: Tensor, v: Tensor, routes: Any, passes: Sequence[str]
-) -> Tensor:
+def _launch(q: Tensor, q_scales: Tensor, k: Tensor, k_scales: Tensor, v: Tensor, routes: Any = None) -> Tensor:
     tokens, heads, int8 = len(v), v.shape[1] // TILE, k.dtype == torch.int8
     groups = (TILE if routes else DENSE_QUERIES) // 64
     items = heads * ceil_div(tokens, 64 * groups)
-    out, flags = v.new_empty(v.shape), v.new_full((items,), "shifted" not in passes, dtype=torch.int32)
-    # Routes pick blocks of 64 keys. With bf16 scores too, V is faster in two pieces.
-    k_rows, v_rows = (64, 64) if routes else (128, 128 if int8 else 64)
-    operands = q, q.stride(0), q_scales, tiles(k, k_rows, 128), k_scales, tiles(v, v_rows, 128), out, flags
+    out, flags = v.new_empty(v.shape), v.new_zeros(items, dtype=torch.int32)
+    operands = q, q.stride(0), q_scales, tiles(k, 64 if int8 else 128, 128), k_scales, tiles(v, 64, 128), out, flags
     stages = (4, 4) if int8 else (2, 3)  # as many as shared memory holds
-    for name in passes:
-        redo = name == "redo"
-        _flash[(min(items, processors(v.device)) if redo else items,)](
+    for redo, programs in ((False, items), (True, min(items, processors(v.device)))):
+        _flash[(programs,)](
             *operands,
             tokens,
             heads,
@@ -321,16 +309,14 @@ def _launch(
     return out
 
 
-def exact_flash(q: Tensor, k: Tensor, v: Tensor, passes: Sequence[str] = PASSES) -> Tensor:
+def exact_flash(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """From `[tokens, heads, 128]` views of one projection."""
     unused = v.new_empty(1, dtype=torch.float32)
-    return _launch(q.flatten(1), unused, k.flatten(1), unused, v.flatten(1), None, passes)
+    return _launch(q.flatten(1), unused, k.flatten(1), unused, v.flatten(1))
 
 
-def int8_flash(
-    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern | None = None, passes: Sequence[str] = PASSES
-) -> Tensor:
+def int8_flash(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern | None = None) -> Tensor:
     """Likewise. With a pattern, `routing.sparse_attention_torch` is the twin."""
     queries, keys = rounding.round_for_attention(q.flatten(1), k.flatten(1), means=pattern is not None)
     routes = route(queries, keys, v.flatten(1), pattern) if pattern else None
-    return _launch(queries.values, queries.scales, keys.values, keys.scales, v.flatten(1), routes, passes)
+    return _launch(queries.values, queries.scales, keys.values, keys.scales, v.flatten(1), routes)

@@ -40,7 +40,7 @@ class Platform:
     def try_together(self, attention_kinds: Iterable[str], with_loras: Iterable[bool]) -> None:
         """Families that are about to be asked for compile sooner together than one by one."""
         if not self._why_no_hopper():
-            trials = [*map(self._attention_trial, attention_kinds), *map(self._matmul_trial, with_loras)]
+            trials = [*map(self._matmul_trial, with_loras), *map(self._attention_trial, attention_kinds)]
             run_together("Hopper model kernels", trials)
 
     def _matmul_trial(self, with_lora: bool) -> Trial:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -38,7 +37,7 @@ def failure(kernels: str, trial: Trial) -> str | None:
 
 
 def run_together(kernels: str, trials: Sequence[Trial]) -> None:
-    """Trials on one card. Each launch gets a thread, since compilers run side by side."""
+    """Trials on one card. Their kernels compile side by side."""
     checks: dict[Trial, list[Check]] = {}
     for trial in trials:
         if trial not in _failures:
@@ -46,16 +45,12 @@ def run_together(kernels: str, trials: Sequence[Trial]) -> None:
                 checks[trial] = trial.checks(trial.device, *trial.options)
     if not checks:
         return
-    device, launches = trials[0].device, [check.kernel for each in checks.values() for check in each]
-    with loading(kernels):
-        torch.cuda.synchronize(device)  # the threads use the default stream
-        with ThreadPoolExecutor(len(launches)) as compilers:
-            results = {launch: compilers.submit(_launch_on, device, launch) for launch in launches}
-        torch.cuda.synchronize(device)
+    launchers = [check.kernel for each in checks.values() for check in each][::-1]  # the slowest start first
+    with loading(kernels), torch.cuda.device(trials[0].device), language.compiling(launchers):
         for trial, each in checks.items():
             with _noting_failure(trial):
                 for check in each:
-                    _require_close(results[check.kernel].result(), check.twin())
+                    _require_close(check.kernel(), check.twin())
                 _failures[trial] = None
 
 
@@ -68,11 +63,6 @@ def _noting_failure(trial: Trial) -> Iterator[None]:
     except Exception as error:  # a missing C compiler, an older Triton, a changed Gluon: all end the same way
         logger.debug("h3lean: %s failed", trial.checks.__name__, exc_info=True)
         _failures[trial] = (str(error).strip() or type(error).__name__).splitlines()[-1].strip()
-
-
-def _launch_on(device: torch.device, launch: Callable[[], Tensor | Quantized]) -> Tensor | Quantized:
-    with torch.cuda.device(device):
-        return launch()
 
 
 def _require_close(actual: Tensor | Quantized, expected: Tensor | Quantized) -> None:
