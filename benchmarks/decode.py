@@ -163,5 +163,8 @@ def main(comfyui: Path, output: Path, clips: list[Clip], folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        sizes = [parse_clip(text) for text in sys.argv[3:] or ["1344x768x124", "864x480x124", "640x640x22"]]
+        sizes = [
+            parse_clip(text)
+            for text in sys.argv[3:] or ["1344x768x124", "864x480x124", "640x640x22", "1920x1088x39", "512x320x5"]
+        ]
         main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]), sizes, Path(scratch))

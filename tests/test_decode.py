@@ -19,7 +19,7 @@ from h3lean.hosts.diffusers.video import PIXEL_MEAN, PIXEL_STD, decode_to_file
 from h3lean.plan import GIB, Room
 from h3lean.vae.frames import delivery
 from h3lean.vae.mp4 import SAMPLE_RATE, mp4_file
-from h3lean.vae.tiles import window_needs
+from h3lean.vae.needs import UNLIMITED, Allowance, window_needs
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +53,7 @@ def test_error_is_no_larger_than_stock(weights):
     assert error(lean, exact) < 1.05 * error(stock, exact)
 
 
+@pytest.mark.usefixtures("whole_windows")
 def test_out_of_memory_is_survived_and_autocast_is_honoured():
     vae, z, sizes = h3lean.optimize(load()), randn(1, 24, 7, 2, 30), []
 
@@ -123,9 +124,25 @@ with mp4_file(pathlib.Path(sys.argv[1]), 128, 128, None, 0) as sink, delivery(si
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
-@given(st.integers(1, 136), st.integers(1, 136), st.integers(0, 40 * GIB), st.integers(0, 10 * GIB))
-def test_a_batch_fits_whenever_one_tile_does(height, width, free, weights):
-    needs = window_needs(16 * height, 16 * width, 2, 65536)
+@given(
+    st.integers(1, 136),
+    st.integers(1, 136),
+    st.integers(0, 40 * GIB),
+    st.integers(0, 10 * GIB),
+    st.booleans(),
+    st.sampled_from([Allowance(), Allowance(0, 56), UNLIMITED]),
+)
+def test_a_batch_fits_whenever_one_tile_does(height, width, free, weights, fused, allowance):
+    needs = window_needs(16 * height, 16 * width, 2, 2048, fused, allowance)
     batch = needs.batch(Room(free, weights))
     assert 1 <= batch <= needs.tiles
     assert batch == 1 or needs.fixed_bytes + batch * needs.tile_bytes <= free
+
+
+@pytest.mark.parametrize(
+    ("size", "fused", "free_gib", "batch"),
+    [((768, 1344), True, 80, 7), ((480, 864), True, 80, 3), ((768, 1344), False, 80, 2), ((768, 1344), False, 4.5, 10)],
+)
+def test_spare_memory_is_left_alone_unless_weights_stream(size, fused, free_gib, batch):
+    needs = window_needs(*size, 2, 2048, fused, Allowance(frames=23))
+    assert needs.batch(Room(int(free_gib * GIB), 5 * GIB)) == batch

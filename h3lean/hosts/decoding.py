@@ -16,18 +16,16 @@ from ..block.engine import Host
 from ..geometry import PIXELS_PER_LATENT
 from ..kernels.support import Platform
 from ..vae.block import BlockRunner, DecoderBlock, why_not_fused
+from ..vae.needs import UNLIMITED, Allowance, window_needs
 from ..vae.recovery import Needs, Recovery
 from ..vae.shares import SharedBlocks, choose_cards
-from ..vae.tiles import TileBatches, window_needs
+from ..vae.tiles import TileBatches
 from .modules import replaced
 
 logger = logging.getLogger("h3lean")
 
 # How far launches may run ahead of the GPU: enough to hide the host's tiling, little enough to cancel at once.
 BLOCKS_AHEAD = 8
-
-# A block's peak in values a token and channel, with the residual.
-FUSED_VALUES, LIBRARY_VALUES = 8, 16
 
 
 class LeanDecoder:
@@ -48,10 +46,11 @@ class LeanDecoder:
         parts = [f"library kernels (as {reason})" if reason else "Hopper kernels"] if blocks else []
         self.report = ", ".join(parts + [f"{hosts} blocks through the host's own code"] * bool(hosts))
 
-    def needs(self, latent_shape: Sequence[int]) -> Needs:
-        size, values = self._platform.dtype.itemsize, FUSED_VALUES if self._all_fused else LIBRARY_VALUES
+    def needs(self, latent_shape: Sequence[int], allowance: Allowance) -> Needs:
+        """Call `spread` first: several cards need a large batch to share."""
         height, width = (side * PIXELS_PER_LATENT for side in latent_shape[-2:])
-        return window_needs(height, width, size, values * size * self.decoder.proj_out.in_features)
+        size, channels = self._platform.dtype.itemsize, self.decoder.proj_out.in_features
+        return window_needs(height, width, size, channels, self._all_fused, UNLIMITED if self._shared else allowance)
 
     def spread(self, devices: str, latent_shape: Sequence[int]) -> None:
         """Let the cards that `devices` allows take some of each batch."""

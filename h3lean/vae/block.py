@@ -14,11 +14,12 @@ from ..attention.exact import library_attention
 from ..block.modulation import Modulation, norm_weight
 from ..block.portable import PortableOps
 from ..block.weights import AttentionLayers, Layer, MlpLayers, SideBySide
-from ..geometry import VAE_HEAD_DIM
+from ..geometry import VAE_HEAD_DIM, spans
 from ..kernels.bounded import QUERY_GAIN, bounded_attention
 from ..kernels.operands import Gate, Norm, Rotary, TokenRows, split_heads
 from ..kernels.support import Platform
 from ..plan import Route
+from .needs import MLP_CHUNK
 
 # From `[tiles, heads, tokens, head_dim]` to the same.
 BatchedAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -61,7 +62,7 @@ class BlockRunner:
 
     def __call__(self, tiles: Tensor, matrices: Tensor) -> Tensor:
         """Updates `[tiles, tokens, width]` in place. `matrices` holds the rotations of all their tokens."""
-        attention, mlp, x = self.block.attention, self.block.mlp, tiles.view(-1, tiles.shape[2])
+        attention, x = self.block.attention, tiles.view(-1, tiles.shape[2])
         first, second = self._modulations(x)
 
         ops = self._ops(attention.out)
@@ -70,11 +71,8 @@ class BlockRunner:
             ops.add_projection_(x, attended, out, first.gate)
         del attended
 
-        ops = self._ops(mlp.expand)
-        with mlp.expand.borrow() as expand:
-            hidden = ops.expand(ops.prepare(x, second.norm), expand, mlp.gate_first)
-        with mlp.contract.borrow() as contract:
-            self._ops(mlp.contract).add_contraction_(x, hidden, contract, mlp.gate_first, second.gate)
+        for span in spans(len(x), MLP_CHUNK if self.fused else len(x)):
+            self._add_mlp_(x[span], second.norm_at(span), second.gate[span])
         return tiles
 
     def copy(self, like: Tensor, lend: Callable[[Any], Any]) -> BlockRunner:
@@ -99,6 +97,14 @@ class BlockRunner:
             return bounded_attention(*heads).flatten(0, 1)
         attended = self.block.attend(*(each.transpose(1, 2) for each in heads))
         return attended.transpose(1, 2).reshape(len(x), -1).nan_to_num_()
+
+    def _add_mlp_(self, x: Tensor, norm: Norm | None, gate: Gate) -> None:
+        mlp = self.block.mlp
+        ops = self._ops(mlp.expand)
+        with mlp.expand.borrow() as expand:
+            hidden = ops.expand(ops.prepare(x, norm), expand, mlp.gate_first)
+        with mlp.contract.borrow() as contract:
+            self._ops(mlp.contract).add_contraction_(x, hidden, contract, mlp.gate_first, gate)
 
     def _ops(self, *layers: Layer) -> Any:
         if not self.fused:

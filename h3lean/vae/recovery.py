@@ -16,7 +16,7 @@ logger = logging.getLogger("h3lean")
 
 Result = TypeVar("Result")
 
-# More tiles at a time than fit in this gain nothing.
+# More tiles at a time than fit in this gain nothing, even where weights stream or cards share them.
 BATCH_BYTES = GIB
 
 
@@ -27,11 +27,13 @@ class Needs:
     fixed_bytes: int
     tile_bytes: int = 1
     tiles: int = 1  # of one window
+    usual_batch: int = 1
 
     def batch(self, room: Room) -> int:
-        # Where weights must stream anyway, a larger batch streams them less often.
-        spare = max(room.free_bytes - room.weight_bytes, room.free_bytes // 3) - self.fixed_bytes
-        return max(1, min(self.tiles, min(spare, BATCH_BYTES) // self.tile_bytes))
+        spare, wanted = room.free_bytes - room.weight_bytes - self.fixed_bytes, self.usual_batch
+        if spare < self.tile_bytes:  # the weights must stream, and a larger batch streams them less often
+            spare, wanted = room.free_bytes // 3 - self.fixed_bytes, self.tiles
+        return max(1, min(self.tiles, wanted, min(spare, BATCH_BYTES) // self.tile_bytes))
 
 
 class Recovery:

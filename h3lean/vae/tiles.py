@@ -13,19 +13,6 @@ import torch
 from torch import Tensor
 
 from ..geometry import ceil_div
-from .recovery import Needs
-
-# Both hosts' defaults. They serve the estimate alone.
-TILE_PIXELS, OVERLAP_PIXELS, WINDOW_LATENTS = 256, 64, 7
-WINDOW_FRAMES, FINISHED_FRAMES = 28, 17
-
-
-def window_needs(height: int, width: int, itemsize: int, token_bytes: int) -> Needs:
-    """A window's canvas, two runs of finished frames in float32, and a batch of tiles."""
-    rows, columns = (max(1, ceil_div(side - OVERLAP_PIXELS, TILE_PIXELS - OVERLAP_PIXELS)) for side in (height, width))
-    tokens = WINDOW_LATENTS * min(height, TILE_PIXELS) * min(width, TILE_PIXELS) // 16**2
-    pixel_bytes = 3 * (WINDOW_FRAMES * itemsize + 2 * FINISHED_FRAMES * 4)
-    return Needs(height * width * pixel_bytes, tokens * token_bytes, rows * columns)
 
 
 class TileBatches:

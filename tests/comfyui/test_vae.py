@@ -100,6 +100,7 @@ def test_error_is_no_larger_than_stock(weights, kernels, caplog):
     assert ("Hopper kernels" if hopper else "library kernels") in caplog.text
 
 
+@pytest.mark.usefixtures("whole_windows")
 def test_the_original_is_unchanged_and_copies_stay_lean(vae, monkeypatch):
     modules = [vae, *vae.first_stage_model.modules()]
     before = [dict(vars(each)) for each in modules]
@@ -112,6 +113,22 @@ def test_the_original_is_unchanged_and_copies_stay_lean(vae, monkeypatch):
     )
     vae.decode(randn(*SEVERAL_TILES))
     assert sizes[2:] == [1] * 6
+
+
+def test_a_window_is_freed_before_the_next_is_decoded(vae, monkeypatch):
+    kind, storages, alive = type(vae.first_stage_model), [], []
+    original = kind.tiled_decode
+
+    def watched(*args):
+        alive.extend(each() is not None for each in storages)
+        window = original(*args)
+        storages.append(weakref.ref(window.untyped_storage()))
+        return window
+
+    monkeypatch.setattr(kind, "tiled_decode", watched)
+    lean(vae).decode(randn(1, 24, 17, 2, 18))
+    assert len(storages) == 6
+    assert not any(alive)
 
 
 def test_a_clone_stays_lean(vae):
@@ -127,6 +144,7 @@ def test_a_clone_stays_lean(vae):
     [({1}, [3, 3, 3]), ({2}, [3, 3, 3]), ({2, 3}, [3, 3, 3, 1, 1, 1]), ({1, 2, 4}, [3, 3] + [1] * 8)],
 )
 @pytest.mark.parametrize("weights", ["fp16", "int8"])
+@pytest.mark.usefixtures("whole_windows")
 def test_out_of_memory_goes_on_from_the_failed_window(weights, calls, sizes, monkeypatch):
     vae = lean(load_vae(synthetic.as_stored(tensors(weights)), dtype=torch.float16))
     expected = vae.decode(randn(*SEVERAL_TILES))
@@ -151,6 +169,7 @@ def test_out_of_memory_between_windows_repeats_no_frame(vae, method, monkeypatch
     assert torch.equal(frames_of(to_file(samples, vae, crf=0).get_stream_source()), expected)
 
 
+@pytest.mark.usefixtures("whole_windows")
 def test_a_decode_that_cannot_fit_says_so_and_keeps_the_latent(vae, monkeypatch, tmp_path):
     sizes = fail_at(monkeypatch, vae.first_stage_model.decoder.norm_out, range(100))
     with pytest.raises(Exception, match="even with all weights evicted"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ...attention.exact import library_attention
 from ...block.weights import AttentionLayers, MlpLayers
 from ...kernels.support import Platform
 from ...vae.block import DecoderBlock
+from ...vae.needs import LIBRARY_PEAK, SHARED_FRAMES, WINDOW_FRAMES, WINDOW_LATENTS, Allowance
 from ..decoding import LeanDecoder
 from ..modules import is_patched
 from .attention import users_attention
@@ -32,6 +34,26 @@ def lean_decoder(
     # Later releases fold the norms and residuals into comfy-kitchen's products themselves, but only on one card.
     only_fused = "residual" in inspect.signature(h3.FeedForward.forward).parameters and not shared
     return LeanDecoder(decoder, blocks, platform, only_fused)
+
+
+def allowance(model: Any, latent_shape: Sequence[int]) -> Allowance:
+    if hasattr(model, "_decode_tile_row"):  # later releases take four tiles at a time
+        return Allowance(4 * LIBRARY_PEAK)
+    return Allowance(frames=(WINDOW_FRAMES - SHARED_FRAMES) * (latent_shape[2] > WINDOW_LATENTS))
+
+
+class Window(Tensor):
+    """ComfyUI 0.33 keeps the last frames of a window while it decodes the next. As a view, they would keep it all."""
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # results are plain tensors
+
+    @classmethod
+    def returned_by(cls, decode: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda *args, **kwargs: decode(*args, **kwargs).as_subclass(cls)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        part = super().__getitem__(index)
+        return part.clone() if 4 * part.nbytes < part.untyped_storage().nbytes() else part.as_subclass(Window)
 
 
 def block_arguments(_block: Any, tiles: Tensor, rotations: Tensor) -> tuple[Tensor, Tensor]:

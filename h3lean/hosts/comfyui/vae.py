@@ -23,7 +23,7 @@ from ...vae.frames import Sink, TensorSink, delivery
 from ...vae.latents import require_latent
 from ...vae.recovery import Needs, Recovery
 from ..modules import replaced
-from .decoder import block_arguments, lean_decoder
+from .decoder import Window, allowance, block_arguments, lean_decoder
 from .display import show_on_running_node
 from .encoder import fused_encoder
 from .frame_buffer import frame_buffer
@@ -133,11 +133,15 @@ def decoding(vae: Any, shape: Sequence[int]) -> Iterator[Callable[..., Any]]:
         trial = Recovery(VaeHost(vae, "decode"), Needs(TRIAL_BYTES), "Loading the VAE's kernels")
         shared = vae.devices != "disabled" and (vae.devices != "auto" or len(cards.visible()) > 1)
         lean = trial.guard(lean_decoder, making_room=True)(model, vae.device, vae.vae_dtype, vae.kernels, shared)
-        needs = lean.needs(shape) if lean else Needs(int(vae.memory_used_decode(shape, vae.vae_dtype)))
-        recovery = stack.enter_context(_guarded(vae, "decode", needs, windows_guarded=bool(lean)))
         if lean:
             lean.spread(vae.devices, shape)
+            needs = lean.needs(shape, allowance(model, shape))
+        else:
+            needs = Needs(int(vae.memory_used_decode(shape, vae.vae_dtype)))
+        recovery = stack.enter_context(_guarded(vae, "decode", needs, windows_guarded=bool(lean)))
+        if lean:
             stack.enter_context(lean.installed(model, "_adaptive_decode", recovery, block_arguments))
+            stack.enter_context(replaced(model, "_adaptive_decode", Window.returned_by(model._adaptive_decode)))
 
         def decode(latent: Tensor, sink: Sink | None = None, **options: Any) -> Any:
             attempt = recovery.guard(host_decode, making_room=True)

@@ -18,6 +18,7 @@ from ...kernels.support import Platform
 from ...parallel import cards
 from ...settings import Settings
 from ...vae.block import DecoderBlock
+from ...vae.needs import UNLIMITED, WINDOW_FRAMES, Allowance
 from ...vae.recovery import Needs, Recovery
 from ..decoding import LeanDecoder
 from ..modules import is_patched, replaced
@@ -47,7 +48,7 @@ class LeanVae:
             }
             lean = LeanDecoder(decoder, blocks, Platform(latent.device, dtype, self.kernels, _has_usual_rope(vae)))
             lean.spread(self.devices, latent.shape)
-            recovery = Recovery(host, lean.needs(latent.shape), "The video decode")
+            recovery = Recovery(host, lean.needs(latent.shape, _allowance(decoder, latent.device)), "The video decode")
             self.report, installed = lean.report, lean.installed(vae, "_decode_clip", recovery, _adapt)
         with torch.no_grad(), torch.cuda.device_of(latent), installed:
             yield recovery
@@ -83,6 +84,12 @@ def _is_plain(block: Any, device: torch.device, dtype: torch.dtype) -> bool:
         and not any(map(is_patched, parts))
         and (attn.to_q.weight.device, attn.to_q.weight.dtype) == (device, dtype)
     )
+
+
+def _allowance(decoder: Any, device: torch.device) -> Allowance:
+    """diffusers peaks while it joins a window's tiles. Offloaded weights come over once for each batch."""
+    offloaded = decoder.transformer_blocks[-1].scale1.device != device
+    return UNLIMITED if offloaded else Allowance(0, 2 * WINDOW_FRAMES)
 
 
 def _has_usual_rope(vae: Any) -> bool:
