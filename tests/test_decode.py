@@ -19,7 +19,7 @@ from h3lean.hosts.diffusers.video import PIXEL_MEAN, PIXEL_STD, decode_to_file
 from h3lean.plan import GIB, Room
 from h3lean.vae.frames import delivery
 from h3lean.vae.mp4 import SAMPLE_RATE, mp4_file
-from h3lean.vae.needs import UNLIMITED, Allowance, window_needs
+from h3lean.vae.needs import PEAKS, UNLIMITED, Allowance, window_needs
 
 
 @pytest.fixture(autouse=True)
@@ -129,20 +129,25 @@ with mp4_file(pathlib.Path(sys.argv[1]), 128, 128, None, 0) as sink, delivery(si
     st.integers(1, 136),
     st.integers(0, 40 * GIB),
     st.integers(0, 10 * GIB),
-    st.booleans(),
+    st.sampled_from(list(PEAKS)),
     st.sampled_from([Allowance(), Allowance(0, 56), UNLIMITED]),
 )
-def test_a_batch_fits_whenever_one_tile_does(height, width, free, weights, fused, allowance):
-    needs = window_needs(16 * height, 16 * width, 2, 2048, fused, allowance)
+def test_a_batch_fits_whenever_one_tile_does(height, width, free, weights, code, allowance):
+    needs = window_needs(16 * height, 16 * width, 2, 2048, code, allowance)
     batch = needs.batch(Room(free, weights))
     assert 1 <= batch <= needs.tiles
     assert batch == 1 or needs.fixed_bytes + batch * needs.tile_bytes <= free
 
 
 @pytest.mark.parametrize(
-    ("size", "fused", "free_gib", "batch"),
-    [((768, 1344), True, 80, 7), ((480, 864), True, 80, 3), ((768, 1344), False, 80, 2), ((768, 1344), False, 4.5, 10)],
+    ("size", "code", "free_gib", "batch"),
+    [
+        ((768, 1344), "fused", 80, 7),
+        ((480, 864), "fused", 80, 3),
+        ((768, 1344), "host", 80, 2),
+        ((768, 1344), "library", 4.5, 20),
+    ],
 )
-def test_spare_memory_is_left_alone_unless_weights_stream(size, fused, free_gib, batch):
-    needs = window_needs(*size, 2, 2048, fused, Allowance(frames=23))
+def test_spare_memory_is_left_alone_unless_weights_stream(size, code, free_gib, batch):
+    needs = window_needs(*size, 2, 2048, code, Allowance(frames=23))
     assert needs.batch(Room(int(free_gib * GIB), 5 * GIB)) == batch

@@ -42,7 +42,7 @@ class LeanDecoder:
         self._shared: SharedBlocks | None = None
 
         hosts = len(decoder.transformer_blocks) - len(blocks)
-        self._all_fused = not reason and not hosts
+        self._code = "host" if hosts else "library" if reason else "fused"
         parts = [f"library kernels (as {reason})" if reason else "Hopper kernels"] if blocks else []
         self.report = ", ".join(parts + [f"{hosts} blocks through the host's own code"] * bool(hosts))
 
@@ -50,7 +50,7 @@ class LeanDecoder:
         """Call `spread` first: several cards need a large batch to share."""
         height, width = (side * PIXELS_PER_LATENT for side in latent_shape[-2:])
         size, channels = self._platform.dtype.itemsize, self.decoder.proj_out.in_features
-        return window_needs(height, width, size, channels, self._all_fused, UNLIMITED if self._shared else allowance)
+        return window_needs(height, width, size, channels, self._code, UNLIMITED if self._shared else allowance)
 
     def spread(self, devices: str, latent_shape: Sequence[int]) -> None:
         """Let the cards that `devices` allows take some of each batch."""

@@ -19,7 +19,7 @@ from ..kernels.bounded import QUERY_GAIN, bounded_attention
 from ..kernels.operands import Gate, Norm, Rotary, TokenRows, split_heads
 from ..kernels.support import Platform
 from ..plan import Route
-from .needs import MLP_CHUNK
+from .needs import mlp_chunk
 
 # From `[tiles, heads, tokens, head_dim]` to the same.
 BatchedAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -71,7 +71,7 @@ class BlockRunner:
             ops.add_projection_(x, attended, out, first.gate)
         del attended
 
-        for span in spans(len(x), MLP_CHUNK if self.fused else len(x)):
+        for span in spans(len(x), mlp_chunk(tiles.shape[0], tiles.shape[1], self.fused)):
             self._add_mlp_(x[span], second.norm_at(span), second.gate[span])
         return tiles
 

@@ -15,32 +15,37 @@ from .recovery import Needs
 TILE_PIXELS, OVERLAP_PIXELS, WINDOW_LATENTS = 256, 64, 7
 WINDOW_FRAMES, FINISHED_FRAMES, SHARED_FRAMES = 28, 17, 5
 
-# A block's peak for each tile.
-FUSED_PEAK, LIBRARY_PEAK, HOST_PEAK = 7, 14, 17
+# A block's peak for each tile, by the code that runs it.
+PEAKS = {"fused": 7, "library": 7, "host": 17}
 
 # Hopper's products run in waves, which seven tiles fill and fewer do not. The fused MLP
 # takes four waves of tokens at a time, and so seven tiles need no more memory than five.
-FULL_BATCH, COSTS_AS_MUCH, MLP_CHUNK = 7, 5, 8448
+FULL_BATCH, COSTS_AS_MUCH, FUSED_MLP_TOKENS = 7, 5, 8448
 
 
 @dataclass(frozen=True)
 class Allowance:
     """What the host's own decode holds and ours does not: its blocks' peak, and frames."""
 
-    peak: float = HOST_PEAK
+    peak: float = PEAKS["host"]
     frames: int = 0
 
 
 UNLIMITED = Allowance(math.inf)
 
 
-def window_needs(height: int, width: int, itemsize: int, channels: int, fused: bool, allowance: Allowance) -> Needs:
+def mlp_chunk(tiles: int, tile_tokens: int, fused: bool) -> int:
+    """The libraries' MLP takes twice the attention's memory, so it gets a third of a batch at a time."""
+    return FUSED_MLP_TOKENS if fused else max(tile_tokens, ceil_div(tiles * tile_tokens, 3))
+
+
+def window_needs(height: int, width: int, itemsize: int, channels: int, code: str, allowance: Allowance) -> Needs:
     """A window's canvas, a run of frames both blended and in float32, and a batch of tiles."""
     rows, columns = (max(1, ceil_div(side - OVERLAP_PIXELS, TILE_PIXELS - OVERLAP_PIXELS)) for side in (height, width))
     residual = channels * WINDOW_LATENTS * min(height, TILE_PIXELS) * min(width, TILE_PIXELS) // 16**2
-    frame, peak = 3 * height * width, FUSED_PEAK if fused else LIBRARY_PEAK
+    frame, peak = 3 * height * width, PEAKS[code]
     batch = int(min((allowance.peak + allowance.frames * frame / residual) / peak, rows * columns))
-    if fused and COSTS_AS_MUCH <= batch < FULL_BATCH:
+    if code == "fused" and COSTS_AS_MUCH <= batch < FULL_BATCH:
         batch = FULL_BATCH
     fixed = frame * ((WINDOW_FRAMES + FINISHED_FRAMES + SHARED_FRAMES) * itemsize + FINISHED_FRAMES * 4)
     return Needs(fixed, peak * residual * itemsize, rows * columns, batch)

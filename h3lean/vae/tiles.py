@@ -6,6 +6,7 @@ to collect the tiles that it asks for, given pictures with no channels, then for
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,4 +41,6 @@ class TileBatches:
 
     def _decoded(self, tiles: Tensor) -> Iterator[Tensor]:
         for batch in tiles.tensor_split(ceil_div(len(tiles), self._batch())):
-            yield from self._decode(batch)
+            pictures = deque(self._decode(batch))
+            while pictures:  # so that the last one takes the batch with it
+                yield pictures.popleft()

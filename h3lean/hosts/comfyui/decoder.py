@@ -15,7 +15,7 @@ from ...attention.exact import library_attention
 from ...block.weights import AttentionLayers, MlpLayers
 from ...kernels.support import Platform
 from ...vae.block import DecoderBlock
-from ...vae.needs import LIBRARY_PEAK, SHARED_FRAMES, WINDOW_FRAMES, WINDOW_LATENTS, Allowance
+from ...vae.needs import PEAKS, SHARED_FRAMES, WINDOW_FRAMES, WINDOW_LATENTS, Allowance
 from ..decoding import LeanDecoder
 from ..modules import is_patched
 from .attention import users_attention
@@ -38,7 +38,7 @@ def lean_decoder(
 
 def allowance(model: Any, latent_shape: Sequence[int]) -> Allowance:
     if hasattr(model, "_decode_tile_row"):  # later releases take four tiles at a time
-        return Allowance(4 * LIBRARY_PEAK)
+        return Allowance(4 * PEAKS["host"])
     return Allowance(frames=(WINDOW_FRAMES - SHARED_FRAMES) * (latent_shape[2] > WINDOW_LATENTS))
 
 

@@ -87,9 +87,10 @@ def _is_plain(block: Any, device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _allowance(decoder: Any, device: torch.device) -> Allowance:
-    """diffusers peaks while it joins a window's tiles. Offloaded weights come over once for each batch."""
-    offloaded = decoder.transformer_blocks[-1].scale1.device != device
-    return UNLIMITED if offloaded else Allowance(0, 2 * WINDOW_FRAMES)
+    if decoder.transformer_blocks[-1].scale1.device != device:  # offloaded weights come over once for each batch
+        return UNLIMITED
+    # diffusers peaks while it joins a window's tiles. Its float32 residual leaves less for our blocks.
+    return Allowance(11.5, WINDOW_FRAMES)
 
 
 def _has_usual_rope(vae: Any) -> bool:
