@@ -31,7 +31,7 @@ from . import full_size
 from .decode import noise
 from .matrix import CELLS as SERVER_CELLS
 from .matrix import DEFAULT
-from .record import Results
+from .record import Card, Results
 
 CUDA = torch.device("cuda")
 PATHS = {"stock": None, "lean": "auto", "kitchen": "kitchen"}
@@ -46,6 +46,8 @@ class Cell:
     lora: bool = False
     segments: bool = False
     offloaded: bool = False
+    in_fp8: bool = False
+    card_gib: int | None = None
 
 
 CELLS = {
@@ -56,7 +58,14 @@ CELLS = {
     "bf16": Cell(weights="bf16"),
     "bf16, PEFT LoRA": Cell(weights="bf16", lora=True),
     "bf16, group offloading": Cell(weights="bf16", offloaded=True),
+    "bf16, group offloading in 8 GiB": Cell(weights="bf16", offloaded=True, card_gib=8),
+    "fp8, layerwise casting": Cell(weights="bf16", in_fp8=True),
 }
+DECODES = [
+    (weights, clip)
+    for clip in (Clip(1344, 768, 39), Clip(640, 640, 56), Clip(448, 448, 22))
+    for weights in ("fp16", "int8")
+]
 
 
 def measure(call: Callable[[], Any]) -> dict[str, float]:
@@ -76,10 +85,16 @@ def step(cell: Cell, tensors: dict[str, Any], kernels: str | None) -> dict[str, 
         arguments["token_tags"][:256] = torch.arange(256) // 4 % 2
     if cell.lora:
         model.add_adapter(LoraConfig(r=full_size.LORA_RANK, init_lora_weights=False, target_modules=LINEARS))
+    if cell.in_fp8:
+        model.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16)
     if cell.offloaded:
         hooks.apply_group_offloading(model.cpu(), CUDA, num_blocks_per_group=1, use_stream=True)
     if kernels:
         h3lean.optimize(model, kernels=kernels)
+    if cell.card_gib:
+        torch.cuda.empty_cache()
+        card = Card()
+        card.leave(cell.card_gib)
     return measure(lambda: model(**arguments))
 
 
@@ -112,9 +127,10 @@ def main(base: Path, output: Path, wanted: list[str]) -> None:
     results, vaes = Results(output), base / "models" / "vae"
     for name in filter(is_wanted, CELLS):
         results[name] = steps(CELLS[name])
-    for name in filter(is_wanted, ("decode fp16", "decode int8")):
-        full_size.write_models(base, "vae")
-        results[name] = decodes(vaes / f"{name.split()[1]}.safetensors", Clip(640, 640, 56))
+    for weights, clip in DECODES:
+        if is_wanted(name := f"decode {weights} {clip}"):
+            full_size.write_models(base, "vae")
+            results[name] = decodes(vaes / f"{weights}.safetensors", clip)
 
     latent = h3lean.save_latent(base / "clip.h3latent", noise(DEFAULT.video_shape), noise(DEFAULT.audio_shape))
     files = "--vae", vaes / "int8.safetensors", "--audio-vae", vaes / "audio.safetensors", "-o", base / "clip.mp4"

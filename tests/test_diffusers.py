@@ -149,6 +149,13 @@ def test_group_offloading_in_either_order(model, level, optimize_first):
     assert "2 x 2 heads" in model.h3lean.report
 
 
+def test_weights_stored_in_fp8_are_cast_as_in_stock(model):
+    model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+    expected = run(model)
+    assert error(run(h3lean.optimize(model, **CUT)), expected) < ROUNDING
+    assert model.transformer_blocks[0].attn.to_q.weight.dtype == torch.float8_e4m3fn
+
+
 def test_a_hook_on_a_block_sees_its_input_unchanged(model):
     optimized, changes = lean(model), []
     optimized.transformer_blocks[0].register_forward_hook(lambda _, args, out: changes.append(error(out, args[0])))
