@@ -14,8 +14,10 @@ from support import DEVICE, error, frames_of, randn
 
 import h3lean
 from h3lean import synthetic, synthetic_vae
+from h3lean.cli.measure import StepMeter
 from h3lean.hosts.diffusers.vae_files import load_audio_vae, load_video_vae
 from h3lean.hosts.diffusers.video import PIXEL_MEAN, PIXEL_STD, decode_to_file
+from h3lean.hosts.diffusers.windows import joined
 from h3lean.plan import GIB, Room
 from h3lean.vae.frames import delivery
 from h3lean.vae.mp4 import SAMPLE_RATE, mp4_file
@@ -41,6 +43,28 @@ def test_the_decode_equals_stock(shape):
     vae, z = h3lean.optimize(load()), randn(*shape)
     assert error(vae.decode(z).sample, load().decode(z).sample) < 1e-4
     assert "library kernels" in vae.h3lean.report
+
+
+@pytest.mark.parametrize("latents", range(3, 19))
+def test_windows_are_joined_as_by_stock_at_any_length(latents):
+    vae, z = load(), randn(1, 24, latents, 2, 2)
+    assert torch.equal(joined(vae, z), vae.decode(z).sample)
+
+
+def test_a_vae_with_other_windows_keeps_the_hosts_loop():
+    stock, z = load(), randn(1, 24, 13, 2, 2)
+    other = type(stock).from_config(stock.config, token_drop=2).to(DEVICE).eval()
+    other.load_state_dict(stock.state_dict())
+    expected = other.decode(z).sample
+    assert error(h3lean.optimize(other).decode(z).sample, expected) < 1e-4
+
+
+def test_earlier_windows_are_not_kept():
+    z, meters = randn(1, 24, 17, 2, 30), (StepMeter(DEVICE), StepMeter(DEVICE))
+    for meter, vae in zip(meters, (load(), h3lean.optimize(load())), strict=True):
+        vae.decode(z)
+        meter(vae.decode, z)
+    assert meters[1].peak_bytes < 0.85 * meters[0].peak_bytes
 
 
 @pytest.mark.parametrize("weights", ["fp16", "int8"])
@@ -130,7 +154,7 @@ with mp4_file(pathlib.Path(sys.argv[1]), 128, 128, None, 0) as sink, delivery(si
     st.integers(0, 40 * GIB),
     st.integers(0, 10 * GIB),
     st.sampled_from(list(PEAKS)),
-    st.sampled_from([Allowance(), Allowance(0, 56), UNLIMITED]),
+    st.sampled_from([Allowance(), Allowance(0, 56), Allowance(20, 34, 56, 3), UNLIMITED]),
 )
 def test_a_batch_fits_whenever_one_tile_does(height, width, free, weights, code, allowance):
     needs = window_needs(16 * height, 16 * width, 2, 2048, code, allowance)

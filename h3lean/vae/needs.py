@@ -25,10 +25,12 @@ FULL_BATCH, COSTS_AS_MUCH, FUSED_MLP_TOKENS = 7, 5, 8448
 
 @dataclass(frozen=True)
 class Allowance:
-    """What the host's own decode holds and ours does not: its blocks' peak, and frames."""
+    """What the host's own decode holds, and ours does not while it runs a block."""
 
-    peak: float = PEAKS["host"]
-    frames: int = 0
+    peak: float = PEAKS["host"]  # in a block
+    frames: int = 0  # left over from earlier windows
+    joining_frames: int = 0  # while it joins a window's tiles, and so runs no block
+    residual_surcharge: int = 0  # what a float32 residual adds to our peak for each tile
 
 
 UNLIMITED = Allowance(math.inf)
@@ -43,8 +45,9 @@ def window_needs(height: int, width: int, itemsize: int, channels: int, code: st
     """A window's canvas, a run of frames both blended and in float32, and a batch of tiles."""
     rows, columns = (max(1, ceil_div(side - OVERLAP_PIXELS, TILE_PIXELS - OVERLAP_PIXELS)) for side in (height, width))
     residual = channels * WINDOW_LATENTS * min(height, TILE_PIXELS) * min(width, TILE_PIXELS) // 16**2
-    frame, peak = 3 * height * width, PEAKS[code]
-    batch = int(min((allowance.peak + allowance.frames * frame / residual) / peak, rows * columns))
+    frame, peak = 3 * height * width, PEAKS[code] + allowance.residual_surcharge
+    allowed = max(allowance.peak * residual, allowance.joining_frames * frame) + allowance.frames * frame
+    batch = int(min(allowed / (peak * residual), rows * columns))
     if code == "fused" and COSTS_AS_MUCH <= batch < FULL_BATCH:
         batch = FULL_BATCH
     fixed = frame * ((WINDOW_FRAMES + FINISHED_FRAMES + SHARED_FRAMES) * itemsize + FINISHED_FRAMES * 4)

@@ -24,6 +24,7 @@ from ..decoding import LeanDecoder
 from ..modules import is_patched, replaced
 from .layers import lend, users_attention
 from .memory import TorchHost
+from .windows import count_windows, has_usual_windows, joined
 
 
 class LeanVae:
@@ -48,7 +49,7 @@ class LeanVae:
             }
             lean = LeanDecoder(decoder, blocks, Platform(latent.device, dtype, self.kernels, _has_usual_rope(vae)))
             lean.spread(self.devices, latent.shape)
-            recovery = Recovery(host, lean.needs(latent.shape, _allowance(decoder, latent.device)), "The video decode")
+            recovery = Recovery(host, lean.needs(latent.shape, _allowance(decoder, latent)), "The video decode")
             self.report, installed = lean.report, lean.installed(vae, "_decode_clip", recovery, _adapt)
         with torch.no_grad(), torch.cuda.device_of(latent), installed:
             yield recovery
@@ -70,7 +71,9 @@ def _decode(vae: Any, latent: Tensor) -> Tensor:
     if torch.is_grad_enabled() and (vae.training or latent.requires_grad):
         return type(vae)._decode(vae, latent)
     with vae.h3lean.decoding(vae, latent):
-        return type(vae)._decode(vae, latent)
+        if type(vae) is not h3.AutoencoderKLMiniMaxH3 or not has_usual_windows(vae):
+            return type(vae)._decode(vae, latent)
+        return joined(vae, latent)
 
 
 def _is_plain(block: Any, device: torch.device, dtype: torch.dtype) -> bool:
@@ -86,11 +89,12 @@ def _is_plain(block: Any, device: torch.device, dtype: torch.dtype) -> bool:
     )
 
 
-def _allowance(decoder: Any, device: torch.device) -> Allowance:
-    if decoder.transformer_blocks[-1].scale1.device != device:  # offloaded weights come over once for each batch
+def _allowance(decoder: Any, latent: Tensor) -> Allowance:
+    if decoder.transformer_blocks[-1].scale1.device != latent.device:  # offloaded weights come over for each batch
         return UNLIMITED
-    # diffusers peaks while it joins a window's tiles. Its float32 residual leaves less for our blocks.
-    return Allowance(11.5, WINDOW_FRAMES)
+    # Beyond what ours does, diffusers' loop keeps 6 frames during the second window and 34 during later ones.
+    kept = {1: 0, 2: 6}.get(count_windows(latent), 34)
+    return Allowance(peak=20, frames=kept, joining_frames=2 * WINDOW_FRAMES, residual_surcharge=3)
 
 
 def _has_usual_rope(vae: Any) -> bool:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...geometry import FIRST_LATENTS, FRAME_STEP, LATENT_STEP, Clip, ceil_div
+from ...geometry import FRAME_STEP, Clip
 from ...vae.frames import delivery
 from ...vae.latents import require_latent
 from ...vae.mp4 import mp4_file, soundtrack
 from .vae import LeanVae
+from .windows import runs
 
 PIXEL_MEAN, PIXEL_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 
@@ -36,25 +37,10 @@ def decode_to_file(vae: Any, audio_vae: Any, video_latent: Tensor, audio_latent:
         getattr(vae, "h3lean", LeanVae()).decoding(vae, video) as recovery,
     ):
         for index, clip in enumerate(video):
-            for start, raw in zip(range(0, frames, FRAME_STEP), _runs(vae, clip[None]), strict=False):
+            for start, raw in zip(range(0, frames, FRAME_STEP), runs(vae, clip[None]), strict=False):
                 recovery.guard(deliver)(raw[:, :, : frames - start], index * frames + start, _pixels)
                 del raw
     return len(video) * frames
-
-
-def _runs(vae: Any, latent: Tensor) -> Iterator[Tensor]:
-    """What `vae.decode` would join, 17 frames at a time. Unlike it, this takes clips of any length."""
-    windows = max(1, ceil_div(latent.shape[2] - FIRST_LATENTS, LATENT_STEP))
-    tail, skipped = None, vae.frame_pre_padding
-    for start in range(0, windows * LATENT_STEP, LATENT_STEP):
-        places = torch.arange(start, start + LATENT_STEP + FIRST_LATENTS).clamp(max=latent.shape[2] - 1)
-        window = vae._decode_clip(latent[:, :, places])
-        body = window[:, :, skipped : skipped + FRAME_STEP]
-        yield body if tail is None else vae._blend(tail, body, vae.frame_overlap, dim=-3)
-        tail = window[:, :, 2 * skipped + FRAME_STEP :].clone()
-        del window, body
-    if tail is not None:
-        yield tail
 
 
 def _pixels(raw: Tensor) -> Tensor:
