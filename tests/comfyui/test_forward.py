@@ -2,6 +2,7 @@
 
 import inspect
 
+import comfy_kitchen
 import pytest
 import torch
 from sampling import ROUNDING, blocks, cancel_in_attention, conditioning, engine, lean, sample, watch_rows
@@ -129,6 +130,12 @@ def test_another_model_is_refused():
         lean(comfy.model_patcher.ModelPatcher(torch.nn.Linear(1, 1), DEVICE, DEVICE))
 
 
+needs_sol_attn = pytest.mark.skipif(
+    DEVICE.type == "cuda" and not hasattr(comfy_kitchen, "sol_attn"), reason="this comfy-kitchen has no sol_attn"
+)
+
+
+@needs_sol_attn
 def test_model_and_sparse_nodes_work_in_either_order(model):
     from h3lean.hosts.comfyui.nodes.sampling import H3LeanModel, H3LeanSparse
 
@@ -146,6 +153,7 @@ def test_model_and_sparse_nodes_work_in_either_order(model):
     assert error(sample(with_sparse(model), clip), sample(model, clip)) > 0.02
 
 
+@needs_sol_attn
 def test_sparse_steps_follow_the_samplers_sigmas(model):
     calls = []
     model.model_options["transformer_options"]["optimized_attention_override"] = lambda attend, *args, **kwargs: (

@@ -13,6 +13,18 @@ from h3lean.hosts.comfyui import standalone
 from h3lean.synthetic import lora
 
 
+@pytest.fixture(autouse=True)
+def block_scaled_products_are_emulated_on_the_cpu(monkeypatch):
+    """Some tests force them there. comfy-kitchen falls back on a RuntimeError, but torch 2.13 raises a ValueError."""
+
+    def refuse(*_, **__):
+        raise RuntimeError("the CPU has no block-scaled product")
+
+    if DEVICE.type == "cpu":
+        for name in ("mxfp8", "nvfp4"):
+            monkeypatch.setattr(f"comfy_kitchen.scaled_mm_{name}", refuse)
+
+
 def stored_as(name, **marker):
     from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
 
