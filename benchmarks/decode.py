@@ -89,7 +89,7 @@ def measured(decoder: Any) -> Iterator[dict[str, float]]:
         torch.cuda.synchronize()
     row["seconds"] = round(time.perf_counter() - start, 3)
     row["layer_seconds"] = round(sum(map(torch.cuda.Event.elapsed_time, marks[::2], marks[1::2])) / 1000, 3)
-    row["peak_gib"] = round((torch.cuda.max_memory_allocated() - before) / GIB, 2)
+    row["peak_gib"] = round((torch.cuda.max_memory_allocated() - before) / GIB, 3)
 
 
 def to_mp4(vae: Any, audio_vae: Any, clip: Clip, lean: bool, path: Path) -> None:

@@ -68,11 +68,11 @@ DECODES = [
 ]
 
 
-def measure(call: Callable[[], Any]) -> dict[str, float]:
+def measure(call: Callable[[], Any], repeats: int = 2) -> dict[str, float]:
     with torch.no_grad():
         call()
         meter = StepMeter(CUDA)
-        while len(meter.seconds) < 2 or sum(meter.seconds) < 0.3:
+        while len(meter.seconds) < repeats or sum(meter.seconds) < 0.3:
             meter(call)
     return {"seconds": round(min(meter.seconds), 4), "peak_gib": round(meter.peak_bytes / GIB, 3)}
 
@@ -95,7 +95,7 @@ def step(cell: Cell, tensors: dict[str, Any], kernels: str | None) -> dict[str, 
         torch.cuda.empty_cache()
         card = Card()
         card.leave(cell.card_gib)
-    return measure(lambda: model(**arguments))
+    return measure(lambda: model(**arguments), 5 if cell.offloaded else 2)  # copies vary by a tenth
 
 
 def steps(cell: Cell) -> dict[str, Any]:
