@@ -51,6 +51,12 @@ def test_windows_are_joined_as_by_stock_at_any_length(latents):
     assert torch.equal(joined(vae, z), vae.decode(z).sample)
 
 
+def test_a_still_is_decoded_alone_and_five_frames_in_a_padded_window():
+    vae, stock, z = h3lean.optimize(load()), load(), randn(1, 24, 2, 2, 2)
+    assert error(vae.decode(z[:, :, :1]).sample, stock._decode_clip(z[:, :, :1])[:, :, 3:]) < 1e-4
+    assert error(vae.decode(z).sample, stock.decode(z[:, :, [0, 1, 1, 1, 1, 1, 1]]).sample[:, :, :5]) < 1e-4
+
+
 def test_a_vae_with_other_windows_keeps_the_hosts_loop():
     stock, z = load(), randn(1, 24, 13, 2, 2)
     other = type(stock).from_config(stock.config, token_drop=2).to(DEVICE).eval()

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 from support import DEVICE, error, randn
 
+import h3lean
 from benchmarks.probe_nodes.vaes import load_vae
 from h3lean import synthetic, synthetic_vae
 from h3lean.hosts.diffusers.vae_files import load_audio_vae, load_video_vae
@@ -28,15 +29,26 @@ def in_both(tensors, tmp_path, caplog):
     return host, tmp_path / "vae.safetensors"
 
 
+def pixels_of(vae, latent):
+    raw = vae.decode(latent * per_channel(vae.config.latents_std, 3) + per_channel(vae.config.latents_mean, 3)).sample
+    return raw * per_channel(PIXEL_STD, 3) + per_channel(PIXEL_MEAN, 3)
+
+
 @pytest.mark.parametrize(("weights", "tolerance"), [("fp16", 1e-5), ("int8", 5e-3)])
 def test_video_decodes_as_in_comfyui(weights, tolerance, tmp_path, caplog):
     tensors = synthetic_vae.video_vae(replace(synthetic_vae.MINIATURE, weights=weights))
     host, path = in_both(tensors, tmp_path, caplog)
     vae, latent = load_video_vae(path, DEVICE, torch.float32), randn(1, 24, 7, 4, 18)
-    raw = vae.decode(latent * per_channel(vae.config.latents_std, 3) + per_channel(vae.config.latents_mean, 3)).sample
-    pixels = raw * per_channel(PIXEL_STD, 3) + per_channel(PIXEL_MEAN, 3)
+    pixels = pixels_of(vae, latent)
     assert 0.95 < ((pixels > 0) & (pixels < 1)).float().mean() < 1
     assert error(pixels.clamp(0, 1).movedim(1, -1).cpu(), host.decode(latent)) < tolerance
+
+
+@pytest.mark.parametrize("latents", [1, 2, 3, 6, 8, 12])
+def test_stills_and_clips_of_any_length_decode_as_in_comfyui(latents, tmp_path, caplog):
+    host, path = in_both(synthetic_vae.video_vae(replace(synthetic_vae.MINIATURE, weights="fp16")), tmp_path, caplog)
+    vae, latent = h3lean.optimize(load_video_vae(path, DEVICE, torch.float32)), randn(1, 24, latents, 2, 18)
+    assert error(pixels_of(vae, latent).clamp(0, 1).movedim(1, -1).cpu(), host.decode(latent)) < 1e-4
 
 
 def test_video_encodes_as_in_comfyui(tmp_path, caplog, monkeypatch):

@@ -26,6 +26,9 @@ def joined(vae: Any, latent: Tensor) -> Tensor:
 
 def runs(vae: Any, latent: Tensor) -> Iterator[Tensor]:
     """17 frames at a time, and some beyond the clip's end. Unlike `vae.decode`, this takes clips of any length."""
+    if latent.shape[2] == 1:  # as in ComfyUI, a still is decoded alone, and is the last of its four frames
+        yield vae._decode_clip(latent)[:, :, -1:]
+        return
     tail, skipped = None, vae.frame_pre_padding
     for start in range(0, count_windows(latent) * LATENT_STEP, LATENT_STEP):
         window = vae._decode_clip(_padded(latent[:, :, start : start + WINDOW_LATENTS]))
