@@ -51,10 +51,11 @@ def test_windows_are_joined_as_by_stock_at_any_length(latents):
     assert torch.equal(joined(vae, z), vae.decode(z).sample)
 
 
-def test_a_still_is_decoded_alone_and_five_frames_in_a_padded_window():
-    vae, stock, z = h3lean.optimize(load()), load(), randn(1, 24, 2, 2, 2)
-    assert error(vae.decode(z[:, :, :1]).sample, stock._decode_clip(z[:, :, :1])[:, :, 3:]) < 1e-4
-    assert error(vae.decode(z).sample, stock.decode(z[:, :, [0, 1, 1, 1, 1, 1, 1]]).sample[:, :, :5]) < 1e-4
+@pytest.mark.parametrize(("latents", "frames"), [(1, 1), (2, 5)])
+def test_clips_too_short_for_stock_decode_as_if_their_last_latent_went_on(latents, frames):
+    z = randn(1, 24, latents, 2, 2)
+    longer = torch.cat([z, *[z[:, :, -1:]] * (7 - latents)], dim=2)
+    assert error(h3lean.optimize(load()).decode(z).sample, load().decode(longer).sample[:, :, :frames]) < 1e-4
 
 
 def test_a_vae_with_other_windows_keeps_the_hosts_loop():

@@ -44,8 +44,8 @@ def test_video_decodes_as_in_comfyui(weights, tolerance, tmp_path, caplog):
     assert error(pixels.clamp(0, 1).movedim(1, -1).cpu(), host.decode(latent)) < tolerance
 
 
-@pytest.mark.parametrize("latents", [1, 2, 3, 6, 8, 12])
-def test_stills_and_clips_of_any_length_decode_as_in_comfyui(latents, tmp_path, caplog):
+@pytest.mark.parametrize("latents", [2, 3, 6, 8, 12])
+def test_clips_of_any_length_decode_as_in_comfyui(latents, tmp_path, caplog):
     host, path = in_both(synthetic_vae.video_vae(replace(synthetic_vae.MINIATURE, weights="fp16")), tmp_path, caplog)
     vae, latent = h3lean.optimize(load_video_vae(path, DEVICE, torch.float32)), randn(1, 24, latents, 2, 18)
     assert error(pixels_of(vae, latent).clamp(0, 1).movedim(1, -1).cpu(), host.decode(latent)) < 1e-4

@@ -26,9 +26,6 @@ def joined(vae: Any, latent: Tensor) -> Tensor:
 
 def runs(vae: Any, latent: Tensor) -> Iterator[Tensor]:
     """17 frames at a time, and some beyond the clip's end. Unlike `vae.decode`, this takes clips of any length."""
-    if latent.shape[2] == 1:  # as in ComfyUI, a still is decoded alone, and is the last of its four frames
-        yield vae._decode_clip(latent)[:, :, -1:]
-        return
     tail, skipped = None, vae.frame_pre_padding
     for start in range(0, count_windows(latent) * LATENT_STEP, LATENT_STEP):
         window = vae._decode_clip(_padded(latent[:, :, start : start + WINDOW_LATENTS]))
@@ -41,5 +38,6 @@ def runs(vae: Any, latent: Tensor) -> Iterator[Tensor]:
 
 
 def _padded(latent: Tensor) -> Tensor:
+    """Stills too. ComfyUI 0.33 decodes their one latent alone, which later releases gave up as worse."""
     missing = WINDOW_LATENTS - latent.shape[2]
     return torch.cat([latent, *[latent[:, :, -1:]] * missing], dim=2) if missing else latent
