@@ -95,7 +95,7 @@ def step(cell: Cell, tensors: dict[str, Any], kernels: str | None) -> dict[str, 
         torch.cuda.empty_cache()
         card = Card()
         card.leave(cell.card_gib)
-    return measure(lambda: model(**arguments), 5 if cell.offloaded else 2)  # copies vary by a tenth
+    return measure(lambda: model(**arguments), 5 if cell.offloaded else 2)  # two cannot show how copies vary
 
 
 def steps(cell: Cell) -> dict[str, Any]:

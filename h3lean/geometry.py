@@ -15,6 +15,7 @@ VAE_WIDTH, VAE_FFN, VAE_HEAD_DIM = 2048, 8192, 64
 # Clips have 17k + 5 frames, which the VAE turns into 5k + 2 latent frames.
 FIRST_FRAMES, FRAME_STEP = 5, 17
 FIRST_LATENTS, LATENT_STEP = 2, 5
+WINDOW_LATENTS = FIRST_LATENTS + LATENT_STEP  # what the VAE decodes at a time
 
 # ConvRot rotates runs of this many input channels: exactly two heads.
 ROTATION = 256

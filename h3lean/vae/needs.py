@@ -8,11 +8,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ..geometry import ceil_div
+from ..geometry import WINDOW_LATENTS, ceil_div
 from .recovery import Needs
 
 # Both hosts' defaults. They serve the estimate alone.
-TILE_PIXELS, OVERLAP_PIXELS, WINDOW_LATENTS = 256, 64, 7
+TILE_PIXELS, OVERLAP_PIXELS = 256, 64
 WINDOW_FRAMES, FINISHED_FRAMES, SHARED_FRAMES = 28, 17, 5
 
 # A block's peak for each tile, by the code that runs it.

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ...attention.exact import library_attention
 from ...block.weights import AttentionLayers, MlpLayers
+from ...geometry import WINDOW_LATENTS
 from ...kernels.support import Platform
 from ...vae.block import DecoderBlock
-from ...vae.needs import PEAKS, SHARED_FRAMES, WINDOW_FRAMES, WINDOW_LATENTS, Allowance
+from ...vae.needs import PEAKS, SHARED_FRAMES, WINDOW_FRAMES, Allowance
 from ..decoding import LeanDecoder
 from ..modules import is_patched
 from .attention import users_attention

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...geometry import FIRST_LATENTS, FRAME_STEP, LATENT_STEP, Clip, ceil_div
-from ...vae.needs import WINDOW_LATENTS
+from ...geometry import FIRST_LATENTS, FRAME_STEP, LATENT_STEP, WINDOW_LATENTS, Clip, ceil_div
 
 
 def has_usual_windows(vae: Any) -> bool:
