@@ -31,6 +31,7 @@ from h3lean.vae.tiles import TileBatches
 from .probe_nodes.vaes import load_vae
 from .record import Results
 
+SIZES = "1344x768x124", "864x480x124", "1920x1088x39", "640x640x22", "512x320x5", "256x256x22"
 SMALL = Clip(448, 448, 22)  # for warming up, and for the float32 reference
 
 
@@ -163,8 +164,5 @@ def main(comfyui: Path, output: Path, clips: list[Clip], folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        sizes = [
-            parse_clip(text)
-            for text in sys.argv[3:] or ["1344x768x124", "864x480x124", "640x640x22", "1920x1088x39", "512x320x5"]
-        ]
+        sizes = [parse_clip(text) for text in sys.argv[3:] or SIZES]
         main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]), sizes, Path(scratch))

@@ -10,18 +10,19 @@ from __future__ import annotations
 import re
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from h3lean.cli.main import clip as parse_clip
 from h3lean.geometry import Clip
 
-from .comfy_server import RUNS, Graph, Server, lean, serve
+from .comfy_server import BYPASS, RUNS, Graph, Patch, Server, lean, lora, serve
 from .full_size import write_models
 from .record import Results
 
 
-def job(clip: Clip, steps: int, attention: str, ours: bool, model: str = "full") -> Graph:
+def job(clip: Clip, steps: int, attention: str, ours: bool, model: str = "full", loras: Sequence[Patch] = ()) -> Graph:
     graph = Graph()
     add = graph.add
     vae, audio_vae = (add("ProbeVAELoader", vae_name=f"{name}.safetensors") for name in ("int8", "audio"))
@@ -42,7 +43,7 @@ def job(clip: Clip, steps: int, attention: str, ours: bool, model: str = "full")
     else:
         patches = [("ModelAttentionBackend", {"attention": "comfy kitchen attention"})] if attention == "int8" else []
     latent = add("ProbeClock", samples=[prompted[0], 1])
-    samples = add("ProbeClock", samples=graph.sample(model, patches, latent, steps, conditioning=prompted))
+    samples = add("ProbeClock", samples=graph.sample(model, [*loras, *patches], latent, steps, conditioning=prompted))
     if ours:
         video = add("H3LeanDecodeVideo", samples=samples, vae=vae, audio_vae=audio_vae)
     else:
@@ -66,13 +67,16 @@ def stages(server: Server, graph: Graph) -> dict[str, Any]:
 
 
 def main(comfyui: Path, base: Path, output: Path, jobs: list[str]) -> None:
-    write_models(base, "diffusion_models/full", "vae/int8", "vae/audio")
+    write_models(base, "diffusion_models/full", "loras/full", "vae/int8", "vae/audio")
     results = Results(output)
     with serve(comfyui, base) as server:
         # Stock goes first and loads the models. Lean's first job then shows what compiling costs.
         for name in ("stock, first", "stock, second", "lean, first", "lean, second"):
             results[f"warm-up, {name}"] = stages(server, job(Clip(256, 256, 22), 1, "default", "lean" in name))
         results["warm-up, lean, first with int8"] = stages(server, job(Clip(256, 256, 22), 1, "int8", True))
+        for name in ("stock, first", "lean, first", "lean, second"):
+            with_lora = job(Clip(256, 256, 22), 1, "default", "lean" in name, loras=lora("full", BYPASS))
+            results[f"warm-up, {name} with a bypass LoRA"] = stages(server, with_lora)
         for text in jobs:
             size, steps, attention = text.split(":")
             for name in ("stock", "lean"):

@@ -23,7 +23,7 @@ from peft import LoraConfig
 import h3lean
 from h3lean.cli.measure import StepMeter
 from h3lean.geometry import Clip
-from h3lean.hosts.diffusers.standalone import LINEARS, inputs, load, twin
+from h3lean.hosts.diffusers.standalone import LINEARS, load, twin
 from h3lean.hosts.diffusers.vae_files import load_video_vae
 from h3lean.plan import GIB
 
@@ -31,6 +31,7 @@ from . import full_size
 from .decode import noise
 from .matrix import CELLS as SERVER_CELLS
 from .matrix import DEFAULT
+from .packing import scene_inputs
 from .record import Card, Results
 
 CUDA = torch.device("cuda")
@@ -44,7 +45,7 @@ class Cell:
     weights: str = "int8"
     blocks: int = 3
     lora: bool = False
-    segments: bool = False
+    scene: str = "text"
     offloaded: bool = False
     in_fp8: bool = False
     card_gib: int | None = None
@@ -52,8 +53,8 @@ class Cell:
 
 CELLS = {
     **{name: Cell(SERVER_CELLS[name].clip) for name in SIZES},
-    **{name: Cell(SERVER_CELLS[name].clip, blocks=50) for name in ("still image", "5 frames")},
-    "64 text segments": Cell(segments=True),
+    **{str(clip): Cell(clip, blocks=50) for clip in (Clip(1344, 768, 5), Clip(512, 320, 5))},
+    **{name: Cell(scene=cell.scene) for name, cell in SERVER_CELLS.items() if cell.scene != "text"},
     "PEFT LoRA": Cell(lora=True),
     "bf16": Cell(weights="bf16"),
     "bf16, PEFT LoRA": Cell(weights="bf16", lora=True),
@@ -63,7 +64,7 @@ CELLS = {
 }
 DECODES = [
     (weights, clip)
-    for clip in (Clip(1344, 768, 39), Clip(640, 640, 56), Clip(448, 448, 22))
+    for clip in (Clip(1344, 768, 39), Clip(640, 640, 56), Clip(448, 448, 22), Clip(256, 256, 22))
     for weights in ("fp16", "int8")
 ]
 
@@ -80,9 +81,7 @@ def measure(call: Callable[[], Any], repeats: int = 2) -> dict[str, float]:
 def step(cell: Cell, tensors: dict[str, Any], kernels: str | None) -> dict[str, float]:
     gc.collect()  # the last model, whose hooks refer to it
     model = load(tensors, torch.bfloat16)
-    arguments = inputs(model, cell.clip)
-    if cell.segments:
-        arguments["token_tags"][:256] = torch.arange(256) // 4 % 2
+    arguments = scene_inputs(model, cell.clip, cell.scene)
     if cell.lora:
         model.add_adapter(LoraConfig(r=full_size.LORA_RANK, init_lora_weights=False, target_modules=LINEARS))
     if cell.in_fp8:

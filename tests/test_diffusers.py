@@ -12,6 +12,7 @@ from peft import LoraConfig
 from support import CLIP, CUT, DEVICE, TEXT_TOKENS, error, identical, miniature
 
 import h3lean
+from benchmarks.packing import scene_inputs
 from h3lean import Sparse, synthetic
 from h3lean.block.formats import is_quantized
 from h3lean.block.schedule import Schedule
@@ -51,6 +52,12 @@ def test_batches_and_per_token_timesteps(model):
     changes["timestep"] = torch.tensor([0.1, 0.5, 0.9], device=DEVICE)
     changes["timestep_indices"] = torch.arange(len(arguments["token_tags"]), device=DEVICE) % 3
     assert error(run(lean(model, **CUT), **changes), run(model, **changes)) < ROUNDING
+
+
+@pytest.mark.parametrize("scene", ["segments", "images", "video"])
+def test_references_as_the_pipeline_packs_them(model, scene):
+    arguments = scene_inputs(model, CLIP, scene)
+    assert error(run(lean(model, **CUT), **arguments), run(model, **arguments)) < ROUNDING
 
 
 def test_fused_projections(model):
