@@ -31,7 +31,7 @@ from h3lean.vae.tiles import TileBatches
 from .probe_nodes.vaes import load_vae
 from .record import Results
 
-SIZES = "1344x768x124", "864x480x124", "1920x1088x39", "640x640x22", "512x320x5", "256x256x22"
+SIZES = "1344x768x124", "864x480x124", "1920x1088x39", "640x640x22", "1344x768x1", "512x320x5", "256x256x22"
 SMALL = Clip(448, 448, 22)  # for warming up, and for the float32 reference
 
 
@@ -93,6 +93,17 @@ def measured(decoder: Any) -> Iterator[dict[str, float]]:
     row["peak_gib"] = round((torch.cuda.max_memory_allocated() - before) / GIB, 3)
 
 
+def fastest(decoder: Any, decode: Callable[[], Tensor]) -> dict[str, float]:
+    """Short decodes depend on the CPU, which varies more than the card, so they are repeated."""
+    rows: list[dict[str, float]] = []
+    while sum(row["seconds"] for row in rows) < 0.4:
+        with measured(decoder) as row:
+            frames = decode()
+        rows.append(row)
+        del frames
+    return min(rows, key=lambda row: row["seconds"])
+
+
 def to_mp4(vae: Any, audio_vae: Any, clip: Clip, lean: bool, path: Path) -> None:
     from comfy.nested_tensor import NestedTensor
     from comfy_api.latest import InputImpl, Types
@@ -148,10 +159,8 @@ def main(comfyui: Path, output: Path, clips: list[Clip], folder: Path) -> None:
                 "error": round(relative_error(decode(noise(SMALL.video_shape)), exact), 6)
             }
             for clip in clips:
-                with measured(decoder) as row:
-                    frames = decode(noise(clip.video_shape))
-                results[f"{weights} {name} {clip}"] = row
-                del frames
+                latent = noise(clip.video_shape)[:, :, : 1 if clip.frames == 1 else None]
+                results[f"{weights} {name} {clip}"] = fastest(decoder, functools.partial(decode, latent))
         if weights == "fp16":  # both files hold the same encoder
             for name, row in encodes(vae, reference):
                 results[name] = row

@@ -59,16 +59,18 @@ class BlockRunner:
         self._tables: list[tuple[Tensor, Tensor, Tensor]] = []
         self._head_gains = torch.ones(2, block.attention.head_dim, dtype=torch.float32 if fused else platform.dtype)
         self._head_gains[0] *= QUERY_GAIN if fused else 1
+        attention, mlp = block.attention, block.mlp
+        self._qkv_ops = self._ops(*attention.qkv)
+        self._out_ops, self._expand_ops, self._contract_ops = map(self._ops, (attention.out, *mlp.all))
 
     def __call__(self, tiles: Tensor, matrices: Tensor) -> Tensor:
         """Updates `[tiles, tokens, width]` in place. `matrices` holds the rotations of all their tokens."""
         attention, x = self.block.attention, tiles.view(-1, tiles.shape[2])
         first, second = self._modulations(x)
 
-        ops = self._ops(attention.out)
-        attended = ops.prepare(self._attend(x, len(tiles), first, matrices), None)
+        attended = self._out_ops.prepare(self._attend(x, len(tiles), first, matrices), None)
         with attention.out.borrow() as out:
-            ops.add_projection_(x, attended, out, first.gate)
+            self._out_ops.add_projection_(x, attended, out, first.gate)
         del attended
 
         for span in spans(len(x), mlp_chunk(tiles.shape[0], tiles.shape[1], self.fused)):
@@ -87,7 +89,7 @@ class BlockRunner:
 
     def _attend(self, x: Tensor, tiles: int, modulation: Modulation, matrices: Tensor) -> Tensor:
         layers, interleaved = self.block.attention, len(self.block.attention.qkv) == 1
-        ops, rotary = self._ops(*layers.qkv), Rotary(self._head_gains, self.block.head_eps, matrices)
+        ops, rotary = self._qkv_ops, Rotary(self._head_gains, self.block.head_eps, matrices)
         with ExitStack() as borrowed:
             parts = [borrowed.enter_context(each.borrow()) for each in layers.qkv]
             qkv = parts[0] if interleaved else SideBySide(parts)
@@ -99,12 +101,11 @@ class BlockRunner:
         return attended.transpose(1, 2).reshape(len(x), -1).nan_to_num_()
 
     def _add_mlp_(self, x: Tensor, norm: Norm | None, gate: Gate) -> None:
-        mlp = self.block.mlp
-        ops = self._ops(mlp.expand)
+        mlp, ops = self.block.mlp, self._expand_ops
         with mlp.expand.borrow() as expand:
             hidden = ops.expand(ops.prepare(x, norm), expand, mlp.gate_first)
         with mlp.contract.borrow() as contract:
-            self._ops(mlp.contract).add_contraction_(x, hidden, contract, mlp.gate_first, gate)
+            self._contract_ops.add_contraction_(x, hidden, contract, mlp.gate_first, gate)
 
     def _ops(self, *layers: Layer) -> Any:
         if not self.fused:

@@ -73,7 +73,7 @@ class VaeHost(ComfyHost):
 
     def __init__(self, vae: Any, activity: str) -> None:
         super().__init__(vae.patcher)
-        self._whole = vae.disable_offload
+        self.activity, self._whole = activity, vae.disable_offload
         self._weights = management.module_size(getattr(vae.first_stage_model, f"{activity}r", vae.first_stage_model))
 
     def _weight_and_staging_bytes(self) -> tuple[int, int]:

@@ -107,7 +107,7 @@ class LeanVae:
         with (
             management.cuda_device_context(self.device),
             shown_by(show_on_running_node),
-            _guarded(self, "encode", needs) as recovery,
+            _guarded(self, VaeHost(self, "encode"), needs) as recovery,
             fused_encoder(model, Platform(self.device, self.vae_dtype, self.kernels)),
             replaced(model, "encode", recovery.guard(model.encode, making_room=True)),
         ):
@@ -128,9 +128,9 @@ def is_streaming(vae: Any) -> bool:
 @contextmanager
 def decoding(vae: Any, shape: Sequence[int]) -> Iterator[Callable[..., Any]]:
     """Loads the VAE and yields its model's `decode`. Given a sink, that streams one clip into it."""
-    model, host_decode = vae.first_stage_model, vae.first_stage_model.decode
+    model, host_decode, host = vae.first_stage_model, vae.first_stage_model.decode, VaeHost(vae, "decode")
     with management.cuda_device_context(vae.device), shown_by(show_on_running_node), ExitStack() as stack:
-        trial = Recovery(VaeHost(vae, "decode"), Needs(TRIAL_BYTES), "Loading the VAE's kernels")
+        trial = Recovery(host, Needs(TRIAL_BYTES), "Loading the VAE's kernels")
         shared = vae.devices != "disabled" and (vae.devices != "auto" or len(cards.visible()) > 1)
         lean = trial.guard(lean_decoder, making_room=True)(model, vae.device, vae.vae_dtype, vae.kernels, shared)
         if lean:
@@ -138,7 +138,7 @@ def decoding(vae: Any, shape: Sequence[int]) -> Iterator[Callable[..., Any]]:
             needs = lean.needs(shape, allowance(model, shape))
         else:
             needs = Needs(int(vae.memory_used_decode(shape, vae.vae_dtype)))
-        recovery = stack.enter_context(_guarded(vae, "decode", needs, windows_guarded=bool(lean)))
+        recovery = stack.enter_context(_guarded(vae, host, needs, windows_guarded=bool(lean)))
         if lean:
             stack.enter_context(lean.installed(model, "_adaptive_decode", recovery, block_arguments))
             stack.enter_context(replaced(model, "_adaptive_decode", Window.returned_by(model._adaptive_decode)))
@@ -154,8 +154,8 @@ def decoding(vae: Any, shape: Sequence[int]) -> Iterator[Callable[..., Any]]:
 
 
 @contextmanager
-def _guarded(vae: Any, activity: str, needs: Needs, windows_guarded: bool = False) -> Iterator[Recovery]:
-    model, host = vae.first_stage_model, VaeHost(vae, activity)
+def _guarded(vae: Any, host: VaeHost, needs: Needs, windows_guarded: bool = False) -> Iterator[Recovery]:
+    model, activity = vae.first_stage_model, host.activity
     recovery = Recovery(host, needs, f"The {kind_of(vae)} {activity}")
     with ExitStack() as stack:
         stack.callback(management.soft_empty_cache)  # streamed weights cannot use what torch has cached

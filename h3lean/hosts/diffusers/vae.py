@@ -50,7 +50,10 @@ class LeanVae:
             lean = LeanDecoder(decoder, blocks, Platform(latent.device, dtype, self.kernels, _has_usual_rope(vae)))
             lean.spread(self.devices, latent.shape)
             recovery = Recovery(host, lean.needs(latent.shape, _allowance(decoder, latent)), "The video decode")
-            self.report, installed = lean.report, lean.installed(vae, "_decode_clip", recovery, _adapt)
+            self.report, installed = (
+                lean.report,
+                lean.installed(vae, "_decode_clip", recovery, _BlockArguments(decoder)),
+            )
         with torch.no_grad(), torch.cuda.device_of(latent), installed:
             yield recovery
 
@@ -115,8 +118,21 @@ def _block(block: Any) -> DecoderBlock:
     )
 
 
-def _adapt(block: Any, tiles: Tensor, rotary_emb: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    dtype = block.attn.to_q.weight.dtype
-    cos, sin = (table.flatten(0, 2)[:, : table.shape[3] // 2].to(dtype) for table in rotary_emb)
-    # diffusers pins the scales to float32, which makes the residual float32 too.
-    return tiles.to(torch.promote_types(tiles.dtype, block.scale1.dtype)).contiguous(), rotation_matrices(cos, sin)
+class _BlockArguments:
+    """Every block of a batch gets the same rotations, so they are converted once."""
+
+    def __init__(self, decoder: Any) -> None:
+        self._last = decoder.transformer_blocks[-1]
+        self._converted: tuple[Any, Tensor] | None = None
+
+    def __call__(self, block: Any, tiles: Tensor, rotary_emb: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        if self._converted and self._converted[0] is rotary_emb:
+            matrices = self._converted[1]
+        else:
+            dtype = block.attn.to_q.weight.dtype
+            matrices = rotation_matrices(
+                *(each.flatten(0, 2)[:, : each.shape[3] // 2].to(dtype) for each in rotary_emb)
+            )
+        self._converted = None if block is self._last else (rotary_emb, matrices)
+        # diffusers pins the scales to float32, which makes the residual float32 too.
+        return tiles.to(torch.promote_types(tiles.dtype, block.scale1.dtype)).contiguous(), matrices
