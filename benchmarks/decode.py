@@ -93,14 +93,14 @@ def measured(decoder: Any) -> Iterator[dict[str, float]]:
     row["peak_gib"] = round((torch.cuda.max_memory_allocated() - before) / GIB, 3)
 
 
-def fastest(decoder: Any, decode: Callable[[], Tensor]) -> dict[str, float]:
-    """Short decodes depend on the CPU, which varies more than the card, so they are repeated."""
+def fastest(decoder: Any, call: Callable[[], Tensor]) -> dict[str, float]:
+    """Short calls are repeated: they depend on the CPU, and on what cuDNN does once for a new shape."""
     rows: list[dict[str, float]] = []
-    while sum(row["seconds"] for row in rows) < 0.4:
+    while sum(row["seconds"] for row in rows) < 0.8:
         with measured(decoder) as row:
-            frames = decode()
+            result = call()
         rows.append(row)
-        del frames
+        del result  # freeing the frames is not timed
     return min(rows, key=lambda row: row["seconds"])
 
 
@@ -137,8 +137,7 @@ def encodes(vae: Any, reference: Any) -> Iterator[tuple[str, dict[str, float]]]:
         yield f"encode {name} error", {"error": round(relative_error(encoder.encode(small), exact), 6)}
         encoder.encode(small[:1])
         for frames in lengths:
-            with measured(vae.first_stage_model.decoder) as row:
-                encoder.encode(pixels[:frames])
+            row = fastest(vae.first_stage_model.decoder, functools.partial(encoder.encode, pixels[:frames]))
             yield f"encode {name} 1344x768x{frames}", row
 
 

@@ -1,14 +1,17 @@
 """One whole job in a real ComfyUI server, from a first frame to a saved MP4, stock and lean, split by stage.
 
-    python -m benchmarks.jobs COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json WIDTHxHEIGHTxFRAMES:STEPS:ATTENTION ...
+    python -m benchmarks.jobs COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json [lora] SIZE:STEPS:ATTENTION ...
 
 ATTENTION is `default` or `int8`, on both sides. The models are the templates' INT8 files. There is no text encoder.
+With `lora`, every job has a bypass LoRA. The server starts with an empty Triton cache.
 """
 
 from __future__ import annotations
 
+import os
 import re
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,8 +24,10 @@ from .comfy_server import BYPASS, RUNS, Graph, Patch, Server, lean, lora, serve
 from .full_size import write_models
 from .record import Results
 
+WARM_UP = "256x256x22:1"
 
-def job(clip: Clip, steps: int, attention: str, ours: bool, model: str = "full", loras: Sequence[Patch] = ()) -> Graph:
+
+def job(clip: Clip, steps: int, attention: str, ours: bool, loras: Sequence[Patch]) -> Graph:
     graph = Graph()
     add = graph.add
     vae, audio_vae = (add("ProbeVAELoader", vae_name=f"{name}.safetensors") for name in ("int8", "audio"))
@@ -43,7 +48,7 @@ def job(clip: Clip, steps: int, attention: str, ours: bool, model: str = "full",
     else:
         patches = [("ModelAttentionBackend", {"attention": "comfy kitchen attention"})] if attention == "int8" else []
     latent = add("ProbeClock", samples=[prompted[0], 1])
-    samples = add("ProbeClock", samples=graph.sample(model, [*loras, *patches], latent, steps, conditioning=prompted))
+    samples = add("ProbeClock", samples=graph.sample("full", [*loras, *patches], latent, steps, conditioning=prompted))
     if ours:
         video = add("H3LeanDecodeVideo", samples=samples, vae=vae, audio_vae=audio_vae)
     else:
@@ -67,22 +72,22 @@ def stages(server: Server, graph: Graph) -> dict[str, Any]:
 
 
 def main(comfyui: Path, base: Path, output: Path, jobs: list[str]) -> None:
-    write_models(base, "diffusion_models/full", "loras/full", "vae/int8", "vae/audio")
-    results = Results(output)
+    loras, results = lora("full", BYPASS) if "lora" in jobs else [], Results(output)
+    write_models(base, "diffusion_models/full", "vae/int8", "vae/audio", *["loras/full"] * len(loras))
+    os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=base)
+
+    def run(text: str, ours: bool) -> dict[str, Any]:
+        size, steps, attention = text.split(":")
+        return stages(server, job(parse_clip(size), int(steps), attention, ours, loras))
+
     with serve(comfyui, base) as server:
         # Stock goes first and loads the models. Lean's first job then shows what compiling costs.
         for name in ("stock, first", "stock, second", "lean, first", "lean, second"):
-            results[f"warm-up, {name}"] = stages(server, job(Clip(256, 256, 22), 1, "default", "lean" in name))
-        results["warm-up, lean, first with int8"] = stages(server, job(Clip(256, 256, 22), 1, "int8", True))
-        for name in ("stock, first", "lean, first", "lean, second"):
-            with_lora = job(Clip(256, 256, 22), 1, "default", "lean" in name, loras=lora("full", BYPASS))
-            results[f"warm-up, {name} with a bypass LoRA"] = stages(server, with_lora)
-        for text in jobs:
-            size, steps, attention = text.split(":")
+            results[f"warm-up, {name}"] = run(f"{WARM_UP}:default", "lean" in name)
+        results["warm-up, lean, first with int8"] = run(f"{WARM_UP}:int8", True)
+        for text in (each for each in jobs if each != "lora"):
             for name in ("stock", "lean"):
-                results[f"{text}, {name}"] = stages(
-                    server, job(parse_clip(size), int(steps), attention, name == "lean")
-                )
+                results[f"{text}, {name}"] = run(text, name == "lean")
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ class LeanDecoder:
         self, vae: Any, window: str, recovery: Recovery, adapt: Callable[..., tuple[Tensor, Tensor]]
     ) -> Iterator[None]:
         """`window` names the method that decodes one. `adapt` turns a block's arguments into the runner's."""
-        logger.info("h3lean: decoding up to %d tiles at a time; %s", recovery.batch, self.report)
+        logger.info("h3lean: decoding tiles in batches of up to %d; %s", recovery.batch, self.report)
         batches = TileBatches(self.decoder, lambda: recovery.batch)
         lean_window = functools.partial(batches.window, getattr(vae, window))
         with ExitStack() as stack:

@@ -74,6 +74,6 @@ class Recovery:
             self.wanted, remedy = EVERYTHING, "streaming all weights"
         else:
             self.batch //= 2 if self._failures else 1
-            self.wanted, remedy = self.wanted + GIB, f"evicting weights, and {self.batch} tiles at a time"
+            self.wanted, remedy = self.wanted + GIB, f"evicting weights, with tiles in batches of {self.batch}"
         self._failures += 1
         logger.warning("h3lean: %s ran out of memory; going on after %s", self.activity.lower(), remedy)

@@ -93,4 +93,12 @@ def test_a_sample_is_decoded_into_a_saved_video(server):
 def test_the_stock_decode_nodes_follow_ours(server, ending):
     logged = len(server.log.read_text(encoding="utf-8"))
     assert "failed" not in server.run(graph(CLIP, ending, "mini", "int8"))
-    assert {"lean": "decoding up to", "barrier": "released"}[ending] in server.log.read_text(encoding="utf-8")[logged:]
+    assert {"lean": "decoding tiles", "barrier": "released"}[ending] in server.log.read_text(encoding="utf-8")[logged:]
+
+
+@pytest.mark.gpu
+def test_a_streamed_vae_is_loaded_once_for_each_decode(server):
+    for _ in range(2):
+        logged = len(server.log.read_text(encoding="utf-8"))
+        assert "failed" not in server.run(graph(CLIP, "lean", "mini", "int8"))
+    assert server.log.read_text(encoding="utf-8")[logged:].count("VAE prepared for dynamic VRAM") == 2  # video, audio

@@ -82,6 +82,11 @@ class VaeHost(ComfyHost):
     def load(self, working_bytes: int) -> None:
         management.load_models_gpu([self.patcher], memory_required=working_bytes, force_full_load=self._whole)
 
+    def prepare_for_load(self, working_bytes: int) -> None:
+        """So that the host's own load, which we cannot repeat, has nothing left to allocate."""
+        if not (self.patcher.is_dynamic() and self.patcher in management.loaded_models()):
+            self.load(working_bytes)  # for a streamed model, a second one costs as much as encoding a small image
+
     def make_room(self, free_bytes: int) -> None:
         """Other models give way for the VAE's weights too. The host evicts no streamed model for another."""
         if management.is_device_cpu(self.device):

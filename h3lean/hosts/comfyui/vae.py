@@ -92,7 +92,7 @@ class LeanVae:
             if is_streaming(self) and management.is_device_cpu(self.output_device):
                 require_system_memory(model.decode_output_shape(samples_in.shape), self.vae_output_dtype())
             with (
-                decoding(self, samples_in.shape) as decode,
+                decoding(self, samples_in.shape, host_loads=True) as decode,
                 replaced(model, "decode", functools.partial(_into_tensor, decode)),
             ):
                 return super().decode(samples_in, *args, **kwargs)  # type: ignore[misc]
@@ -107,7 +107,7 @@ class LeanVae:
         with (
             management.cuda_device_context(self.device),
             shown_by(show_on_running_node),
-            _guarded(self, VaeHost(self, "encode"), needs) as recovery,
+            _guarded(self, VaeHost(self, "encode"), needs, host_loads=True) as recovery,
             fused_encoder(model, Platform(self.device, self.vae_dtype, self.kernels)),
             replaced(model, "encode", recovery.guard(model.encode, making_room=True)),
         ):
@@ -126,7 +126,7 @@ def is_streaming(vae: Any) -> bool:
 
 
 @contextmanager
-def decoding(vae: Any, shape: Sequence[int]) -> Iterator[Callable[..., Any]]:
+def decoding(vae: Any, shape: Sequence[int], host_loads: bool = False) -> Iterator[Callable[..., Any]]:
     """Loads the VAE and yields its model's `decode`. Given a sink, that streams one clip into it."""
     model, host_decode, host = vae.first_stage_model, vae.first_stage_model.decode, VaeHost(vae, "decode")
     with management.cuda_device_context(vae.device), shown_by(show_on_running_node), ExitStack() as stack:
@@ -138,7 +138,7 @@ def decoding(vae: Any, shape: Sequence[int]) -> Iterator[Callable[..., Any]]:
             needs = lean.needs(shape, allowance(model, shape))
         else:
             needs = Needs(int(vae.memory_used_decode(shape, vae.vae_dtype)))
-        recovery = stack.enter_context(_guarded(vae, host, needs, windows_guarded=bool(lean)))
+        recovery = stack.enter_context(_guarded(vae, host, needs, host_loads, windows_guarded=bool(lean)))
         if lean:
             stack.enter_context(lean.installed(model, "_adaptive_decode", recovery, block_arguments))
             stack.enter_context(replaced(model, "_adaptive_decode", Window.returned_by(model._adaptive_decode)))
@@ -154,13 +154,15 @@ def decoding(vae: Any, shape: Sequence[int]) -> Iterator[Callable[..., Any]]:
 
 
 @contextmanager
-def _guarded(vae: Any, host: VaeHost, needs: Needs, windows_guarded: bool = False) -> Iterator[Recovery]:
+def _guarded(
+    vae: Any, host: VaeHost, needs: Needs, host_loads: bool, windows_guarded: bool = False
+) -> Iterator[Recovery]:
     model, activity = vae.first_stage_model, host.activity
     recovery = Recovery(host, needs, f"The {kind_of(vae)} {activity}")
     with ExitStack() as stack:
         stack.callback(management.soft_empty_cache)  # streamed weights cannot use what torch has cached
         stack.enter_context(replaced(vae, f"memory_used_{activity}", lambda *_: recovery.wanted))
-        recovery.guard(host.load, making_room=True)(recovery.wanted)
+        recovery.guard(host.prepare_for_load if host_loads else host.load, making_room=True)(recovery.wanted)
         for name in REPEATABLE:
             if hasattr(model, name) and not (windows_guarded and name == "_adaptive_decode"):
                 stack.enter_context(replaced(model, name, recovery.guard(getattr(model, name))))
