@@ -8,6 +8,7 @@ The flags are those of Comfy-Org/ComfyUI#15453. It writes 28 GB of random weight
 from __future__ import annotations
 
 import os
+import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -79,7 +80,7 @@ def watch(server: Server, nodes: Graph) -> dict[str, Any]:
         "out_of_memory": sum("out of memory" in line.lower() for line in lines),
         "seconds": round(time.perf_counter() - start, 1),
         "peak_ram_mib": peak // MIB,
-        "log": [line.partition("h3lean: ")[2] for line in lines if "h3lean: decod" in line or "h3lean: rel" in line],
+        "log": [found[1] for line in lines if (found := re.search("h3lean: ((decod|rel|.*out of memory).*)", line))],
     }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .geometry import AUDIO_CHANNELS, PIXELS_PER_LATENT, VAE_HEAD_DIM, VIDEO_CHANNELS
+from .geometry import AUDIO_CHANNELS, PIXELS_PER_LATENT, VAE_ENCODER_WIDTHS, VAE_HEAD_DIM, VIDEO_CHANNELS
 from .synthetic import store
 
 LINEARS = ("attn.to_qkv", "attn.to_out", "ff.w1", "ff.w2")
@@ -20,7 +20,7 @@ class VideoRecipe:
     layers: int = 36
     heads: int = 32
     weights: str = "int8"  # of the decoder blocks' linears: int8 (ConvRot) or fp16
-    encoder_widths: tuple[int, ...] = (128, 256, 256, 512, 512, 1024)
+    encoder_widths: tuple[int, ...] = VAE_ENCODER_WIDTHS
     encoder_blocks: int = 2
 
 

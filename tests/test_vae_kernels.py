@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from support import error, randn
+from support import DEVICE, error, randn
 
 from h3lean.kernels.bounded import QUERY_GAIN, bounded_attention, bounded_attention_torch
+from h3lean.kernels.checks import encoder_checks
 from h3lean.kernels.operands import split_heads
 from h3lean.kernels.padding import GroupNorm, norm_and_pad, norm_and_pad_torch
 
@@ -27,3 +28,7 @@ def test_norm_and_padding(shape, front):
     norm = GroupNorm(randn(shape[1], seed=1), randn(shape[1], seed=2), 1e-6)
     assert error(norm_and_pad(x, norm, 1, front), norm_and_pad_torch(x, norm, 1, front)) < 2e-5
     assert torch.equal(norm_and_pad(x, None, 0, front), norm_and_pad_torch(x, None, 0, front))
+
+
+def test_the_encoders_own_checks_pass():
+    assert max(error(check.kernel(), check.twin()) for check in encoder_checks(DEVICE, torch.float16)) < 2e-3

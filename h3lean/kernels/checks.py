@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..geometry import ROTATION, VAE_FFN, VAE_WIDTH, Widths
+from ..geometry import ROTATION, VAE_ENCODER_WIDTHS, VAE_FFN, VAE_WIDTH, Widths
 from . import language
 from .bounded import bounded_attention, bounded_attention_torch
 from .modulate import modulate, modulate_torch
 from .operands import Gate, Norm, Quantized, Rotary, TokenRows, rotation_matrices, split_heads
+from .padding import GroupNorm, norm_and_pad, norm_and_pad_torch
 from .quantize import quantize_rows, quantize_runs_, quantize_torch
 from .routing import Pattern, sparse_attention_torch
 
@@ -62,6 +63,16 @@ def decoder_checks(device: torch.device, dtype: torch.dtype, int8: bool) -> list
         Check.of(bounded_attention, bounded_attention_torch, *split_heads(x[None] / 4, 64, interleaved=True)),
         *(_rounding_checks(sample, VAE_WIDTH, [VAE_WIDTH, VAE_FFN]) if int8 else ()),
         *_tail_checks(x, [quantize_torch(x) if int8 else x], weight, rotary),
+    ]
+
+
+def encoder_checks(device: torch.device, dtype: torch.dtype) -> list[Check]:
+    sample, widths = _sampler(device, dtype), sorted(set(VAE_ENCODER_WIDTHS))
+    plain = [(width, None) for width in widths[:-1]]  # the widest is never downsampled
+    normed = [(width, GroupNorm(sample(width), sample(width), 1e-6)) for width in widths]
+    return [
+        Check.of(norm_and_pad, norm_and_pad_torch, sample(1, width, 2, 3, 5), norm, 1, 2)
+        for width, norm in (*plain, *normed)
     ]
 
 

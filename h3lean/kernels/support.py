@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .checks import attention_checks, decoder_checks, glue_checks, matmul_checks
+from .checks import attention_checks, decoder_checks, encoder_checks, glue_checks, matmul_checks
 from .trials import Trial, failure, run_together
 
 
@@ -25,6 +25,9 @@ class Platform:
         if self.kernels == "no_triton":
             return "kernels=no_triton"
         return failure("Triton kernels", Trial(glue_checks, self.device, (self.dtype,)))
+
+    def why_no_triton_encoder(self) -> str | None:
+        return self.why_no_triton() or failure("VAE encoder kernels", Trial(encoder_checks, self.device, (self.dtype,)))
 
     def why_no_hopper_matmul(self, with_lora: bool = False) -> str | None:
         return self._why_no_hopper() or failure("Hopper matrix kernels", self._matmul_trial(with_lora))

@@ -253,7 +253,7 @@ def test_the_fused_encoder_equals_stock(vae, frames, monkeypatch):
     # The interpreter is too slow for a whole encoder, so on the CPU the kernel's twin stands in.
     calls, kernel = [], encoder.norm_and_pad if DEVICE.type == "cuda" else norm_and_pad_torch
     monkeypatch.setattr(encoder, "norm_and_pad", lambda *args: calls.append(1) or kernel(*args))
-    monkeypatch.setattr(encoder.Platform, "why_no_triton", lambda _: None)
+    monkeypatch.setattr(encoder.Platform, "why_no_triton_encoder", lambda _: None)
     pixels = randn(frames, 32, 64, 3).sigmoid().cpu()
     assert error(lean(vae).encode(pixels), vae.encode(pixels)) < 2e-3
     assert len(calls) == 16
@@ -273,7 +273,7 @@ def test_the_fused_encoder_keeps_the_hosts_workaround_for_cudnn(monkeypatch):
     monkeypatch.setattr(comfy.ops, "NVIDIA_MEMORY_CONV_BUG_WORKAROUND", True)
     monkeypatch.setattr(torch, "cudnn_convolution", cudnn)
     monkeypatch.setattr(encoder, "norm_and_pad", norm_and_pad_torch)
-    monkeypatch.setattr(encoder.Platform, "why_no_triton", lambda _: None)
+    monkeypatch.setattr(encoder.Platform, "why_no_triton_encoder", lambda _: None)
     vae, pixels = load_vae(tensors("fp16"), dtype=torch.float16), randn(1, 32, 32, 3).sigmoid().cpu()
     expected, stock_calls = vae.encode(pixels), sorted(calls)
     calls.clear()

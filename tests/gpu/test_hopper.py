@@ -27,8 +27,9 @@ def test_every_kernel_family_is_in_use():
         *(platform.why_no_hopper_matmul(with_lora) for with_lora in (False, True)),
         *(platform.why_no_hopper_attention(kind) for kind in ("exact", "int8", "sparse")),
         *(Platform(DEVICE, torch.float16).why_no_hopper_decoder(int8) for int8 in (False, True)),
+        *(Platform(DEVICE, dtype).why_no_triton_encoder() for dtype in (torch.float16, BF16, torch.float32)),
     )
-    assert reasons == (None,) * 7
+    assert reasons == (None,) * 10
 
 
 @pytest.mark.parametrize("tokens", LENGTHS)

@@ -21,7 +21,7 @@ from ..modules import is_patched, replaced
 def fused_encoder(model: Any, platform: Platform) -> Iterator[None]:
     with ExitStack() as stack:
         # Only cuDNN gains from channels that come last.
-        if not (hasattr(h3, "_fused_norm_pad") or torch.version.hip or platform.why_no_triton()):
+        if not (hasattr(h3, "_fused_norm_pad") or torch.version.hip or platform.why_no_triton_encoder()):
             for module in filter(_is_plain, model.modules()):
                 stack.enter_context(replaced(module, "forward", functools.partial(FORWARDS[type(module)], module)))
         yield
