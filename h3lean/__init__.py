@@ -25,7 +25,7 @@ __all__ = [
     "optimize",
     "save_latent",
 ]
-__version__ = "0.3.1"
+__version__ = "0.3.2"
 
 Module = TypeVar("Module")
 
