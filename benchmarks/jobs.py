@@ -72,8 +72,13 @@ def stages(server: Server, graph: Graph) -> dict[str, Any]:
 
 
 def main(comfyui: Path, base: Path, output: Path, jobs: list[str]) -> None:
-    loras, results = lora("full", BYPASS) if "lora" in jobs else [], Results(output)
-    write_models(base, "diffusion_models/full", "vae/int8", "vae/audio", *["loras/full"] * len(loras))
+    files, loras = ["diffusion_models/full", "vae/int8", "vae/audio"], []
+    if "lora" in jobs:
+        jobs.remove("lora")
+        files.append("loras/full")
+        loras = lora("full", BYPASS)
+    write_models(base, *files)
+    results = Results(output)
     os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=base)
 
     def run(text: str, ours: bool) -> dict[str, Any]:
@@ -85,7 +90,7 @@ def main(comfyui: Path, base: Path, output: Path, jobs: list[str]) -> None:
         for name in ("stock, first", "stock, second", "lean, first", "lean, second"):
             results[f"warm-up, {name}"] = run(f"{WARM_UP}:default", "lean" in name)
         results["warm-up, lean, first with int8"] = run(f"{WARM_UP}:int8", True)
-        for text in (each for each in jobs if each != "lora"):
+        for text in jobs:
             for name in ("stock", "lean"):
                 results[f"{text}, {name}"] = run(text, name == "lean")
 

@@ -71,7 +71,8 @@ def test_earlier_windows_are_not_kept():
     for meter, vae in zip(meters, (load(), h3lean.optimize(load())), strict=True):
         vae.decode(z)
         meter(vae.decode, z)
-    assert meters[1].peak_bytes < 0.9 * meters[0].peak_bytes  # in diffusers' own loop, they are equal
+    # In diffusers' own loop they are equal. On a GPU the count includes the allocator's rounding.
+    assert meters[1].peak_bytes < (0.9 if DEVICE.type == "cuda" else 0.85) * meters[0].peak_bytes
 
 
 @pytest.mark.parametrize("weights", ["fp16", "int8"])

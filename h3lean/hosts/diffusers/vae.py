@@ -50,10 +50,8 @@ class LeanVae:
             lean = LeanDecoder(decoder, blocks, Platform(latent.device, dtype, self.kernels, _has_usual_rope(vae)))
             lean.spread(self.devices, latent.shape)
             recovery = Recovery(host, lean.needs(latent.shape, _allowance(decoder, latent)), "The video decode")
-            self.report, installed = (
-                lean.report,
-                lean.installed(vae, "_decode_clip", recovery, _BlockArguments(decoder)),
-            )
+            self.report = lean.report
+            installed = lean.installed(vae, "_decode_clip", recovery, _BlockArguments(decoder))
         with torch.no_grad(), torch.cuda.device_of(latent), installed:
             yield recovery
 
