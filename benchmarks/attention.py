@@ -17,15 +17,15 @@ import torch
 from torch import Tensor
 
 from h3lean import Sparse
-from h3lean.attention.exact import exact_attention
-from h3lean.attention.int8 import int8_attention
-from h3lean.attention.interface import Attention
-from h3lean.attention.sparse import sparse_attention
-from h3lean.cli.measure import print_table
+from h3lean.backends.exact import exact_attention
+from h3lean.backends.int8 import int8_attention
+from h3lean.backends.interface import Attention
+from h3lean.backends.select import Platform
+from h3lean.backends.sparse import sparse_attention
+from h3lean.bench.measure import print_table
+from h3lean.bench.synthetic import LOUD_CHANNELS, LOUD_GAINS, TEXT_TOKENS
 from h3lean.compare import relative_error
 from h3lean.geometry import Clip
-from h3lean.kernels.support import Platform
-from h3lean.synthetic import LOUD_CHANNELS, LOUD_GAINS, TEXT_TOKENS
 
 HEADS = 56
 SUSTAIN_MS = 1800

@@ -12,7 +12,7 @@ from pathlib import Path
 from matplotlib import pyplot
 
 from h3lean.geometry import FPS, Clip
-from h3lean.plan import GIB
+from h3lean.units import GIB
 
 RESULTS = Path(__file__).with_name("results")
 SIZE = 1344, 768

@@ -25,7 +25,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import h3lean
-from h3lean import synthetic, synthetic_vae
+from h3lean.bench import synthetic, synthetic_vae
 from h3lean.geometry import Clip
 
 from .comfy_server import Graph, Server, serve, write_model

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from h3lean import synthetic
+from h3lean.bench import synthetic
 from h3lean.geometry import Clip
 
 REPOSITORY = Path(__file__).parents[1]

@@ -18,14 +18,14 @@ import comfy_kitchen
 import torch
 from torch import Tensor
 
-from h3lean import synthetic, synthetic_vae
+from h3lean.bench import synthetic, synthetic_vae
+from h3lean.bench.in_comfyui import import_comfyui
 from h3lean.cli.main import clip as parse_clip
 from h3lean.compare import relative_error
 from h3lean.geometry import Clip
-from h3lean.hosts.comfyui.standalone import import_comfyui
 from h3lean.hosts.modules import replaced
 from h3lean.kernels.operands import split_heads
-from h3lean.plan import GIB
+from h3lean.units import GIB
 from h3lean.vae.tiles import TileBatches
 
 from .probe_nodes.vaes import load_vae
@@ -121,14 +121,14 @@ def to_mp4(vae: Any, audio_vae: Any, clip: Clip, lean: bool, path: Path) -> None
 
 
 def decoders(vae: Any, weights: str) -> dict[str, Callable[[Tensor], Tensor]]:
-    from h3lean.hosts.comfyui.vae import make_lean_vae
+    from h3lean.hosts.comfyui.decoding.vae import make_lean_vae
 
     stock = {"stock": vae.decode} | ({"composed": functools.partial(decode_composed, vae)} if weights == "int8" else {})
     return stock | {"lean": make_lean_vae(vae).decode, "kitchen": make_lean_vae(vae, kernels="kitchen").decode}
 
 
 def encodes(vae: Any, reference: Any) -> Iterator[tuple[str, dict[str, float]]]:
-    from h3lean.hosts.comfyui.vae import make_lean_vae
+    from h3lean.hosts.comfyui.decoding.vae import make_lean_vae
 
     pixels = noise((1, 768, 1344, 3)).sigmoid().repeat(68, 1, 1, 1)
     small = noise((17, 256, 256, 3)).sigmoid()

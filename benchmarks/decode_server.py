@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from h3lean.geometry import Clip
-from h3lean.plan import MIB
+from h3lean.units import MIB
 
 from .comfy_server import Graph, Server, lean, serve
 from .full_size import write_models

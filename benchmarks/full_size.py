@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from h3lean import synthetic, synthetic_vae
+from h3lean.bench import synthetic, synthetic_vae
 
 from .comfy_server import write_model
 

@@ -21,11 +21,11 @@ from diffusers import hooks
 from peft import LoraConfig
 
 import h3lean
-from h3lean.cli.measure import StepMeter
+from h3lean.bench.in_diffusers import LINEARS, load, twin
+from h3lean.bench.measure import StepMeter
 from h3lean.geometry import Clip
-from h3lean.hosts.diffusers.standalone import LINEARS, load, twin
 from h3lean.hosts.diffusers.vae_files import load_video_vae
-from h3lean.plan import GIB
+from h3lean.units import GIB
 
 from . import full_size
 from .decode import noise

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from h3lean.geometry import Clip
-from h3lean.plan import GIB
+from h3lean.units import GIB
 
 from .comfy_server import BYPASS, Graph, Patch, Server, lean, lora, serve
 from .full_size import write_models

@@ -9,8 +9,8 @@ import torch
 from diffusers.modular_pipelines.minimax_h3 import before_denoise as pipeline
 from torch import Tensor
 
+from h3lean.bench.in_diffusers import inputs
 from h3lean.geometry import Clip
-from h3lean.hosts.diffusers.standalone import inputs
 
 from .probe_nodes.scenes import conditioning
 

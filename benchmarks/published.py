@@ -7,7 +7,7 @@ Its author measured 93,312 tokens on four RTX PRO 6000 cards. The model gets onl
 
 from __future__ import annotations
 
-from h3lean.cli.measure import print_table
+from h3lean.bench.measure import print_table
 
 from .timeline import LINKS, MAIN, Timeline, replay
 

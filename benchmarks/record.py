@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from h3lean.plan import GIB
+from h3lean.units import GIB
 
 
 class Results(dict[str, Any]):

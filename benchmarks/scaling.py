@@ -22,16 +22,16 @@ from unittest import mock
 import torch
 
 import h3lean
-from h3lean import synthetic
-from h3lean.block.schedule import Schedule
-from h3lean.cli.measure import StepMeter
-from h3lean.cli.modes import MODES
+from h3lean.bench import synthetic
+from h3lean.bench.in_diffusers import inputs, load, twin
+from h3lean.bench.measure import StepMeter
+from h3lean.bench.modes import MODES
 from h3lean.geometry import Clip
-from h3lean.hosts.diffusers.standalone import inputs, load, twin
 from h3lean.parallel import cards, engine, probe
 from h3lean.parallel.schedule import ShardedSchedule
-from h3lean.plan import GIB
+from h3lean.sampling.schedule import Schedule
 from h3lean.settings import Settings
+from h3lean.units import GIB
 
 from . import published
 from .timeline import LINKS, MAIN, Link, Recorder, Timeline, replay

@@ -17,8 +17,7 @@ from dataclasses import dataclass, replace
 from .errors import DoesNotFitError
 from .geometry import ROTATION, TILE, Clip, Widths, ceil_div, spans
 from .settings import Settings
-
-MIB, GIB = 2**20, 2**30
+from .units import GIB, MIB
 
 # 44 tiles of tokens by the 21 tiles of the hidden width fill an H100's 132 processors exactly.
 CHUNKS = (22528, 11264, 5632, 2816, 1408, 512)

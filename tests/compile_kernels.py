@@ -38,13 +38,13 @@ def launch_all(tokens, heads):
     x = zeros(tokens, 5376)
     rows = operands.TokenRows.from_runs([(0, tokens, 0)], x)
     norm, gate = operands.Norm(x[:1], x[:1], 1e-5, rows), operands.Gate(x[:1], rows)
-    load("kernels.modulate").modulate(x, norm, x.dtype)
-    load("kernels.residual").add_gated_(x, x, gate)
-    load("kernels.swiglu").swiglu(zeros(tokens, 28672), True)
+    load("kernels.portable.modulate").modulate(x, norm, x.dtype)
+    load("kernels.portable.residual").add_gated_(x, x, gate)
+    load("kernels.portable.swiglu").swiglu(zeros(tokens, 28672), True)
     rotary = operands.Rotary(zeros(2, 128), 1e-5, zeros(tokens, 48, 2, 2))
     for out in (None, zeros(tokens, 384 * heads)):
-        load("kernels.heads").finish_heads(zeros(tokens, 384 * heads), rotary, out, False)
-    padding = load("kernels.padding")
+        load("kernels.portable.heads").finish_heads(zeros(tokens, 384 * heads), rotary, out, False)
+    padding = load("kernels.portable.padding")
     for affine in (None, padding.GroupNorm(zeros(128), zeros(128), 1e-6)):
         padding.norm_and_pad(zeros(1, 128, 2, heads, heads + 1), affine, heads % 4 // 2, heads % 4)
     if CAPABILITY != 90:
@@ -57,13 +57,17 @@ def launch_all(tokens, heads):
         lora = int8(256, inputs), zeros(outputs, 4 * heads)
         return matmul.Weight(int8(outputs, inputs)), matmul.Weight(int8(outputs, inputs), None, *lora)
 
-    quantize, matmul, flash = load("kernels.quantize"), load("kernels.matmul"), load("kernels.flash")
+    quantize, matmul, flash = (
+        load("kernels.portable.quantize"),
+        load("kernels.hopper.matmul"),
+        load("kernels.hopper.flash"),
+    )
     matmul.processors = flash.processors = lambda device: 132
     rounded, qkv = quantize.quantize_rows(x, norm), zeros(tokens, 3, heads, 128)
     for w in weights(3 * heads * 128, 5376):
         matmul.project_heads_(qkv.flatten(1), rounded, [w], rotary)
     matmul.project_heads_(qkv.flatten(1), rounded, weights(heads * 128, 5376)[:1] * 3, rotary)
-    pattern = load("attention.sparse").make_pattern(load("settings").Sparse(), tokens, [(0, tokens // 5)], "cpu")
+    pattern = load("backends.sparse").make_pattern(load("settings").Sparse(), tokens, [(0, tokens // 5)], "cpu")
     flash.exact_flash(*qkv.unbind(1))
     flash.int8_flash(*qkv.unbind(1))
     flash.int8_flash(*qkv.unbind(1), pattern)
@@ -80,7 +84,7 @@ def launch_all(tokens, heads):
         operands.Gate(x[:1], rows),
     )
     qkv = zeros(tokens, 6144).half()
-    load("kernels.bounded").bounded_attention(*operands.split_heads(qkv[None], 64, interleaved=True))
+    load("kernels.portable.bounded").bounded_attention(*operands.split_heads(qkv[None], 64, interleaved=True))
     for operand in (int8, lambda *shape: zeros(*shape).half()):
         heads, expand, contract = (
             matmul.Weight(operand(*shape), bias) for shape in ((6144, 2048), (16384, 2048), (2048, 8192))

@@ -7,7 +7,7 @@ from PIL import Image
 from support import miniature
 
 from benchmarks.comfy_server import serve, write_model
-from h3lean import synthetic, synthetic_vae
+from h3lean.bench import synthetic, synthetic_vae
 
 REPOSITORY = Path(__file__).parents[1]
 EXAMPLES = sorted((REPOSITORY / "example_workflows").glob("*.json"))

@@ -37,12 +37,12 @@ async def main(comfyui, pack, *hidden):
 
     node = nodes.NODE_CLASS_MAPPINGS["H3LeanModel"]
     package = node.__module__.partition(".hosts")[0]
-    standalone, synthetic, geometry = (
-        importlib.import_module(f"{package}.{name}") for name in ("hosts.comfyui.standalone", "synthetic", "geometry")
+    in_comfyui, synthetic, geometry = (
+        importlib.import_module(f"{package}.{name}") for name in ("bench.in_comfyui", "bench.synthetic", "geometry")
     )
-    model = standalone.load(synthetic.as_stored(synthetic.checkpoint(synthetic.MINIATURE)), torch.bfloat16)
+    model = in_comfyui.load(synthetic.as_stored(synthetic.checkpoint(synthetic.MINIATURE)), torch.bfloat16)
     [lean] = node.execute(model).args
-    standalone.sample(lean, geometry.Clip(64, 64, 5), 1)
+    in_comfyui.sample(lean, geometry.Clip(64, 64, 5), 1)
     after = core()
     altered = [name for name, member in before.items() if after.get(name) is not member]
     print(json.dumps({**facts, "altered": altered, "report": lean.get_attachment("h3lean").report.text}))

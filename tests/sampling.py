@@ -2,8 +2,7 @@
 
 from support import CLIP, TEXT_TOKENS
 
-from h3lean import synthetic
-from h3lean.hosts.comfyui import standalone
+from h3lean.bench import in_comfyui, synthetic
 
 ROUNDING = 2e-5
 
@@ -13,11 +12,11 @@ def conditioning(**extras):
 
 
 def sample(patcher, clip=CLIP, steps=1, **extras):
-    return standalone.sample(patcher, clip, steps, conditioning(**extras))
+    return in_comfyui.sample(patcher, clip, steps, conditioning(**extras))
 
 
 def lean(patcher, **settings):
-    from h3lean.hosts.comfyui.model import make_lean
+    from h3lean.hosts.comfyui.sampling.model import make_lean
 
     return make_lean(patcher, **settings)
 

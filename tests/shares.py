@@ -9,10 +9,11 @@ import torch
 from support import DEVICE, TEXT_TOKENS
 
 import h3lean
-from h3lean import plan, synthetic
-from h3lean.cli.measure import native_dtype
+from h3lean import plan
+from h3lean.bench import synthetic
+from h3lean.bench.in_diffusers import inputs, load, twin
+from h3lean.bench.measure import native_dtype
 from h3lean.geometry import Clip
-from h3lean.hosts.diffusers.standalone import inputs, load, twin
 from h3lean.parallel import cards, costs, local, ranks
 
 CLIP = Clip(256, 256, 22)  # with 40 text tokens, 562: four whole tiles and a ragged one

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from h3lean import synthetic
+from h3lean.bench import synthetic
 from h3lean.compare import relative_error
 from h3lean.geometry import Clip
 

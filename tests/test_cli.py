@@ -8,8 +8,8 @@ import pytest
 import torch
 from support import frames_of
 
+from h3lean.bench.modes import chosen
 from h3lean.cli.main import main, parser
-from h3lean.cli.modes import chosen
 from h3lean.geometry import Clip
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from support import randn
 
 import h3lean
-from h3lean import synthetic, synthetic_vae
+from h3lean.bench import synthetic, synthetic_vae
 from h3lean.cli.main import main
 from h3lean.hosts.diffusers.vae_files import load_audio_vae, load_video_vae
 from h3lean.hosts.diffusers.video import decode_to_file

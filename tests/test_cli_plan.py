@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from h3lean.bench.modes import MODES
 from h3lean.cli import quantities
 from h3lean.cli.main import clip, main, parser
-from h3lean.cli.modes import MODES
 from h3lean.cli.plan import LENGTHS, Setup
 from h3lean.geometry import Clip
-from h3lean.plan import GIB
 from h3lean.settings import Settings
+from h3lean.units import GIB
 
 REPOSITORY = Path(__file__).parents[1]
 H100 = Setup(80 * GIB, "hopper", "int8", "exact", "auto", lora=False, extra_tokens=256)

@@ -13,12 +13,13 @@ from hypothesis import strategies as st
 from support import DEVICE, error, frames_of, randn
 
 import h3lean
-from h3lean import synthetic, synthetic_vae
-from h3lean.cli.measure import StepMeter
+from h3lean.bench import synthetic, synthetic_vae
+from h3lean.bench.measure import StepMeter
 from h3lean.hosts.diffusers.vae_files import load_audio_vae, load_video_vae
 from h3lean.hosts.diffusers.video import PIXEL_MEAN, PIXEL_STD, decode_to_file
 from h3lean.hosts.diffusers.windows import joined
-from h3lean.plan import GIB, Room
+from h3lean.plan import Room
+from h3lean.units import GIB
 from h3lean.vae.frames import delivery
 from h3lean.vae.mp4 import SAMPLE_RATE, mp4_file
 from h3lean.vae.needs import PEAKS, UNLIMITED, Allowance, window_needs

@@ -13,11 +13,12 @@ from support import CLIP, CUT, DEVICE, TEXT_TOKENS, error, identical, miniature
 
 import h3lean
 from benchmarks.packing import scene_inputs
-from h3lean import Sparse, synthetic
-from h3lean.block.formats import is_quantized
-from h3lean.block.schedule import Schedule
+from h3lean import Sparse
+from h3lean.bench import synthetic
+from h3lean.bench.in_diffusers import inputs, load, twin
 from h3lean.geometry import Clip
-from h3lean.hosts.diffusers.standalone import inputs, load, twin
+from h3lean.sampling.schedule import Schedule
+from h3lean.weights.formats import is_quantized
 
 ROUNDING = 2e-5
 

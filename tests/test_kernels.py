@@ -9,10 +9,10 @@ from comfy_kitchen.tensor import TensorWiseINT8Layout
 from support import DEVICE, attention_reference, error, randn
 
 from h3lean import Sparse
-from h3lean.attention.sparse import make_pattern
-from h3lean.block.portable import PortableOps
-from h3lean.kernels import heads, modulate, quantize, residual, routing, scores, swiglu
+from h3lean.backends.library import PortableOps
+from h3lean.backends.sparse import make_pattern
 from h3lean.kernels.operands import Gate, Norm, Quantized, Rotary, TokenRows
+from h3lean.kernels.portable import heads, modulate, quantize, residual, routing, scores, swiglu
 
 pytest.importorskip("triton")
 

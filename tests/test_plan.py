@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from h3lean import Sparse, UnsupportedError
-from h3lean.block.engine import Engine
 from h3lean.geometry import Clip, Widths, token_chunks
-from h3lean.plan import GIB, Room, Route, Workload, choose, least_bytes, refusal, shrink
+from h3lean.plan import Room, Route, Workload, choose, least_bytes, refusal, shrink
+from h3lean.sampling.engine import Engine
 from h3lean.settings import Settings
+from h3lean.units import GIB
 
 ROOMY = Room(80 * GIB)
 

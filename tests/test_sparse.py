@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from support import DEVICE, attention_reference, error, randn
 
 from h3lean import Sparse, UnsupportedError
-from h3lean.attention.sparse import KitchenSparse, is_sparse_step, make_pattern, sparse_attention
-from h3lean.kernels.routing import choose_torch, sparse_attention_torch
-from h3lean.kernels.support import Platform
+from h3lean.backends.select import Platform
+from h3lean.backends.sparse import KitchenSparse, is_sparse_step, make_pattern, sparse_attention
+from h3lean.kernels.portable.routing import choose_torch, sparse_attention_torch
 
 TOKENS = 2500
 PROTECTED = [(0, 37), (700, 790), (1250, 1413)]  # text, reference audio, audio: none on a block's edge

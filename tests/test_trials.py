@@ -6,11 +6,12 @@ import pytest
 import torch
 from support import DEVICE, randn
 
-from h3lean.kernels import language, trials
-from h3lean.kernels.checks import Check
+from h3lean.backends import self_tests as trials
+from h3lean.backends.checks import Check
+from h3lean.backends.self_tests import Trial, failure, run_together
+from h3lean.kernels import language
 from h3lean.kernels.operands import Gate, TokenRows
-from h3lean.kernels.residual import add_gated_
-from h3lean.kernels.trials import Trial, failure, run_together
+from h3lean.kernels.portable.residual import add_gated_
 from h3lean.progress import shown_by
 
 pytest.importorskip("triton")

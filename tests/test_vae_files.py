@@ -5,9 +5,10 @@ import torch
 from safetensors.torch import save_file
 from support import error, randn
 
-from h3lean import UnsupportedError, synthetic, synthetic_vae
-from h3lean.block.formats import is_convrot
+from h3lean import UnsupportedError
+from h3lean.bench import synthetic, synthetic_vae
 from h3lean.hosts.diffusers.vae_files import load_audio_vae, load_video_vae
+from h3lean.weights.formats import is_convrot
 
 
 @pytest.fixture(scope="module")

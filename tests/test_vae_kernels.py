@@ -4,10 +4,10 @@ import pytest
 import torch
 from support import DEVICE, error, randn
 
-from h3lean.kernels.bounded import QUERY_GAIN, bounded_attention, bounded_attention_torch
-from h3lean.kernels.checks import encoder_checks
+from h3lean.backends.checks import encoder_checks
 from h3lean.kernels.operands import split_heads
-from h3lean.kernels.padding import GroupNorm, norm_and_pad, norm_and_pad_torch
+from h3lean.kernels.portable.bounded import QUERY_GAIN, bounded_attention, bounded_attention_torch
+from h3lean.kernels.portable.padding import GroupNorm, norm_and_pad, norm_and_pad_torch
 
 pytest.importorskip("triton")
 

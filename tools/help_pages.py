@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from h3lean.hosts.comfyui.standalone import import_comfyui
+from h3lean.bench.in_comfyui import import_comfyui
 
 REPOSITORY = Path(__file__).parents[1]
 HEADINGS = {"en": ("## Inputs", "## Output"), "zh": ("## 输入", "## 输出")}

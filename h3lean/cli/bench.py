@@ -14,15 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import __version__, synthetic
+from .. import __version__
+from ..bench import synthetic
+from ..bench.measure import StepMeter, native_dtype, print_table
+from ..bench.modes import Mode, chosen
 from ..compare import relative_error
 from ..errors import DoesNotFitError, H3LeanError, UnsupportedError
 from ..geometry import Clip
 from ..parallel import cards
-from ..plan import GIB
 from ..settings import Settings
-from .measure import StepMeter, native_dtype, print_table
-from .modes import Mode, chosen
+from ..units import GIB
 
 
 def run(
@@ -70,10 +71,10 @@ def run(
 
 def _host(comfyui: Path | None) -> tuple[Any, str]:
     if comfyui:
-        from ..hosts.comfyui.standalone import ComfySubject, import_comfyui
+        from ..bench.in_comfyui import ComfySubject, import_comfyui
 
         return ComfySubject, f"ComfyUI {import_comfyui(comfyui)}"
-    from ..hosts.diffusers.standalone import DiffusersSubject
+    from ..bench.in_diffusers import DiffusersSubject
 
     return DiffusersSubject, f"diffusers {importlib.metadata.version('diffusers')}"
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from .. import load_latent, optimize
-from ..block.formats import is_quantized
 from ..errors import DoesNotFitError, UnsupportedError
 from ..hosts.diffusers.vae_files import load_audio_vae, load_video_vae
 from ..hosts.diffusers.video import decode_to_file
+from ..weights.formats import is_quantized
 
 
 def run(file: Path, vae: Path, audio_vae: Path | None, output: Path, device: str | None) -> None:

@@ -7,15 +7,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .. import synthetic, synthetic_vae
+from ..bench import synthetic, synthetic_vae
+from ..bench.in_diffusers import DiffusersSubject
+from ..bench.measure import StepMeter, native_dtype, print_table
 from ..compare import relative_error
 from ..geometry import Clip, Widths
-from ..hosts.diffusers.standalone import DiffusersSubject
 from ..hosts.diffusers.vae_files import load_audio_vae, load_video_vae
 from ..hosts.diffusers.video import decode_to_file
-from ..plan import MIB
 from ..settings import Settings
-from .measure import StepMeter, native_dtype, print_table
+from ..units import MIB
 
 WIDTHS = Widths(hidden=512, heads=8, ffn=1536)
 STEPS = 2

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import __version__
+from ..bench.modes import MODES
 from ..errors import H3LeanError
 from ..geometry import PIXELS_PER_TOKEN, Clip
 from ..settings import CHOICES
 from . import quantities
-from .modes import MODES
 
 
 def clip(text: str) -> Clip:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..geometry import FIRST_FRAMES, FPS, FRAME_STEP, TILE, Clip, Widths, ceil_div
-from ..plan import GIB, Plan, Room, Route, Workload, choose, least_bytes
+from ..plan import Plan, Room, Route, Workload, choose, least_bytes
 from ..settings import Settings
+from ..units import GIB
 from .quantities import MOST_FRAMES
 
 LENGTHS = range(FIRST_FRAMES, MOST_FRAMES + 1, FRAME_STEP)

@@ -8,7 +8,7 @@ from argparse import ArgumentTypeError
 from collections.abc import Mapping
 
 from ..geometry import FPS, PIXELS_PER_TOKEN
-from ..plan import GIB, MIB
+from ..units import GIB, MIB
 
 # The limits of ComfyUI's H3 nodes.
 LONGEST_SIDE, MOST_FRAMES = 16384, 3600

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..block.engine import Host
+from ..backends.select import Platform
 from ..geometry import PIXELS_PER_LATENT
-from ..kernels.support import Platform
+from ..sampling.engine import Host
 from ..vae.block import BlockRunner, DecoderBlock, why_not_fused
 from ..vae.needs import UNLIMITED, Allowance, window_needs
 from ..vae.recovery import Needs, Recovery

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from ..backends.select import Platform
 from ..errors import UnsupportedError
-from ..kernels.support import Platform
-from ..plan import MIB, Room
+from ..plan import Room
+from ..units import MIB
 from .costs import Capacity
 from .probe import is_direct, link_between, measure
 

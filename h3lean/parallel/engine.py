@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import torch
 
-from ..block.engine import Engine, Host, Job
-from ..block.schedule import Schedule
 from ..errors import UnsupportedError
 from ..plan import Plan, Room, Route
+from ..sampling.engine import Engine, Host, Job
+from ..sampling.schedule import Schedule
 from ..settings import Settings
 from . import cards
 from .local import LocalTransport

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..geometry import spans
-from ..plan import MIB
+from ..units import MIB
 from .transport import Wait, as_bytes
 
 STAGING_BYTES, STAGING_BUFFERS = 16 * MIB, 3

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from ..errors import UnsupportedError
-from ..plan import MIB
+from ..units import MIB
 from .local import LocalTransport
 from .transport import Transport, deliver
 

@@ -16,13 +16,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..attention.interface import Attention
-from ..block.kernels import Kernels
-from ..block.modulation import Modulation
-from ..block.schedule import Schedule
-from ..block.weights import AttentionLayers, Layer, MlpLayers, select_heads
+from ..backends.interface import Attention
+from ..backends.kernels import Kernels
 from ..errors import UnsupportedError
 from ..kernels.operands import Rotary
+from ..sampling.modulation import Modulation
+from ..sampling.schedule import Schedule
+from ..weights.layers import AttentionLayers, Layer, MlpLayers, select_heads
 from .split import Split
 from .transport import Transport, Wait, deliver, gather, holding, lend, nonempty_spans
 from .worker import Round, Worker

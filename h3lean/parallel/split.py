@@ -13,8 +13,9 @@ from dataclasses import dataclass, replace
 from .. import plan as single
 from ..errors import DoesNotFitError, UnsupportedError
 from ..geometry import TILE
-from ..plan import GIB, MIB, Plan, Route, Workload
+from ..plan import Plan, Route, Workload
 from ..settings import Settings
+from ..units import GIB, MIB
 from .costs import Capacity, Costs, Share
 
 # Heads go in pairs, which is one rotation of the compact form.

@@ -13,7 +13,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
-from ..block.weights import Layer, Projection
+from ..weights.layers import Layer, Projection
 
 Wait = Callable[[], None]
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..attention.interface import Attention
-from ..block.schedule import HeadProjector, empty_output
-from ..block.weights import Projection
+from ..backends.interface import Attention
 from ..kernels.operands import Quantized
+from ..sampling.schedule import HeadProjector, empty_output
+from ..weights.layers import Projection
 from .transport import Transport
 
 

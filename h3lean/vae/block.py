@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention.exact import library_attention
-from ..block.modulation import Modulation, norm_weight
-from ..block.portable import PortableOps
-from ..block.weights import AttentionLayers, Layer, MlpLayers, SideBySide
+from ..backends.exact import library_attention
+from ..backends.library import PortableOps
+from ..backends.select import Platform
 from ..geometry import VAE_HEAD_DIM, spans
-from ..kernels.bounded import QUERY_GAIN, bounded_attention
 from ..kernels.operands import Gate, Norm, Rotary, TokenRows, split_heads
-from ..kernels.support import Platform
+from ..kernels.portable.bounded import QUERY_GAIN, bounded_attention
 from ..plan import Route
+from ..sampling.modulation import Modulation, norm_weight
+from ..weights.layers import AttentionLayers, Layer, MlpLayers, SideBySide
 from .needs import mlp_chunk
 
 # From `[tiles, heads, tokens, head_dim]` to the same.
@@ -110,7 +110,7 @@ class BlockRunner:
     def _ops(self, *layers: Layer) -> Any:
         if not self.fused:
             return PortableOps(self.platform.why_no_triton() is None, self.platform.dtype)
-        from ..block.fused import FusedOps  # imports Gluon
+        from ..backends.hopper import FusedOps  # imports Gluon
 
         return FusedOps(self.platform.dtype, int8=all(layer.route is Route.FUSED for layer in layers))
 

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ..block.engine import EVERYTHING, Host
 from ..errors import DoesNotFitError
-from ..plan import GIB, Room
+from ..plan import Room
+from ..sampling.engine import EVERYTHING, Host
+from ..units import GIB
 
 logger = logging.getLogger("h3lean")
 

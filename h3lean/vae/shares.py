@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..block.weights import Layer
 from ..parallel import cards
 from ..parallel.local import LocalTransport
 from ..parallel.probe import H100_OPERATIONS, is_direct, link_between, measure
 from ..parallel.split import deal
 from ..parallel.transport import deliver, gather, holding, lend, nonempty_spans
-from ..plan import GIB, Route
+from ..plan import Route
+from ..units import GIB
+from ..weights.layers import Layer
 from .block import BlockRunner, why_not_fused
 from .recovery import BATCH_BYTES
 

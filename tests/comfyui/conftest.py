@@ -5,8 +5,7 @@ import pytest
 import torch
 from support import miniature
 
-from h3lean import synthetic
-from h3lean.hosts.comfyui import standalone
+from h3lean.bench import in_comfyui, synthetic
 
 
 def pytest_runtest_setup():
@@ -17,7 +16,7 @@ def pytest_runtest_setup():
 @pytest.fixture(scope="session", autouse=True)
 def comfyui():
     folder = Path(os.environ["COMFYUI_PATH"])
-    standalone.import_comfyui(folder)
+    in_comfyui.import_comfyui(folder)
     return folder
 
 
@@ -29,9 +28,9 @@ def as_in_the_server():
 
 @pytest.fixture
 def model():
-    return standalone.load(synthetic.in_float32(miniature()), torch.float32)
+    return in_comfyui.load(synthetic.in_float32(miniature()), torch.float32)
 
 
 @pytest.fixture
 def int8_model():
-    return standalone.load(synthetic.as_stored(miniature("int8")), torch.bfloat16)
+    return in_comfyui.load(synthetic.as_stored(miniature("int8")), torch.bfloat16)

@@ -13,7 +13,7 @@ from support import miniature
 
 import h3lean
 from benchmarks.comfy_server import Graph, serve, write_model
-from h3lean import synthetic, synthetic_vae
+from h3lean.bench import synthetic, synthetic_vae
 
 SIZE = {"width": 64, "height": 32, "length": 5}
 HIT, STORED = "Read from disk.", "Computed and stored."

@@ -9,11 +9,11 @@ from sampling import ROUNDING, blocks, cancel_in_attention, conditioning, engine
 from support import CLIP, CUT, DEVICE, error, identical, miniature, randn
 
 import h3lean
-from h3lean import Sparse, synthetic
-from h3lean.block.schedule import Schedule
+from h3lean import Sparse
+from h3lean.bench import in_comfyui, synthetic
 from h3lean.geometry import Clip
-from h3lean.hosts.comfyui import standalone
 from h3lean.plan import EDGE_CHUNK
+from h3lean.sampling.schedule import Schedule
 
 
 def references():
@@ -170,11 +170,11 @@ def test_protected_fp16_stays_finite_with_a_residual_in_the_millions(weights):
         tensors[f"blocks.0.{name}.weight"] = synthetic.store(
             tensors[f"blocks.0.{name}.weight"].dequantize() * gain, weights
         )
-    exact = sample(standalone.load(synthetic.in_float32(tensors), torch.float32))
+    exact = sample(in_comfyui.load(synthetic.in_float32(tensors), torch.float32))
     with pytest.raises(h3lean.NonFiniteError):
-        sample(lean(standalone.load(synthetic.as_stored(tensors), torch.float16)))
+        sample(lean(in_comfyui.load(synthetic.as_stored(tensors), torch.float16)))
     for dtype in (torch.float32, torch.bfloat16):
-        patched = lean(standalone.load(synthetic.as_stored(tensors), dtype), precision="fp16", **CUT)
+        patched = lean(in_comfyui.load(synthetic.as_stored(tensors), dtype), precision="fp16", **CUT)
         assert error(sample(patched), exact) < (0.03 if weights == "int8" else 0.01)
         assert "protected fp16" in engine(patched).report
 
@@ -248,7 +248,7 @@ def test_under_a_torch_compile_node(model):
 
 
 def test_the_final_layer_slices_per_token_rows(model):
-    from h3lean.hosts.comfyui.forward import _final_layer
+    from h3lean.hosts.comfyui.sampling.forward import _final_layer
 
     layer, x, t_emb = model.model.diffusion_model.final_layer, randn(5000, 256), randn(3, synthetic.TIME_WIDTH)
     rows = torch.arange(5000, device=DEVICE) % 3

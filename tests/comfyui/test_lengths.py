@@ -8,10 +8,10 @@ from sampling import ROUNDING, engine, lean, sample
 from support import CLIP, CUT, DEVICE, error, randn
 
 from benchmarks.probe_nodes.vaes import load_vae
-from h3lean import synthetic, synthetic_vae
-from h3lean.cli.measure import StepMeter
+from h3lean.bench import synthetic, synthetic_vae
+from h3lean.bench.measure import StepMeter
 from h3lean.geometry import Clip
-from h3lean.plan import GIB
+from h3lean.units import GIB
 
 
 def planned_and_measured(model, **extras):
@@ -56,7 +56,7 @@ def test_decoding_to_a_file_holds_no_more_for_four_times_the_length(vae, tmp_pat
 
 
 def test_the_encoder_sees_no_more_frames_of_a_longer_reference(vae):
-    from h3lean.hosts.comfyui.vae import make_lean_vae
+    from h3lean.hosts.comfyui.decoding.vae import make_lean_vae
 
     seen = []
     with vae.first_stage_model.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel())):

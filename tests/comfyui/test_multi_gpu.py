@@ -8,15 +8,14 @@ from support import DEVICE, error, identical, randn
 
 import h3lean
 from benchmarks.probe_nodes.vaes import load_vae
-from h3lean import synthetic, synthetic_vae
-from h3lean.hosts.comfyui import standalone
+from h3lean.bench import in_comfyui, synthetic, synthetic_vae
 from h3lean.parallel.schedule import ShardedSchedule
 
 
 @pytest.fixture
 def model(monkeypatch):
     with_speeds(monkeypatch)
-    return standalone.load(synthetic.as_stored(tensors()), torch.bfloat16)
+    return in_comfyui.load(synthetic.as_stored(tensors()), torch.bfloat16)
 
 
 def multi_gpu(patcher, cards=3, split="blocks"):

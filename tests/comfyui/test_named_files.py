@@ -7,7 +7,7 @@ from h3lean import CheckpointError
 
 @pytest.fixture
 def identity(tmp_path, monkeypatch):
-    from h3lean.hosts.comfyui import named_files
+    from h3lean.hosts.comfyui.checkpoints import named_files
 
     monkeypatch.setattr("folder_paths.input_directory", str(tmp_path))
     monkeypatch.setattr(named_files, "HASHED_WHOLE", 1 << 20)
@@ -36,7 +36,7 @@ def test_a_file_counts_however_a_widget_names_it(identity, tmp_path, inputs):
 
 
 def test_a_large_file_is_told_apart_even_when_all_its_times_are_kept(identity, tmp_path, monkeypatch):
-    monkeypatch.setattr("h3lean.hosts.comfyui.named_files.stamp", lambda path: path.exists() and (1, 1, 1))
+    monkeypatch.setattr("h3lean.hosts.comfyui.checkpoints.named_files.stamp", lambda path: path.exists() and (1, 1, 1))
     (tmp_path / "model.gguf").write_bytes(bytes(2 << 20))
     before = identity({"name": "model.gguf"})
     (tmp_path / "model.gguf").write_bytes(bytes(1 << 20) + b"\1" * (1 << 20))
@@ -54,7 +54,7 @@ def test_one_changed_byte_of_a_large_file_counts(identity, tmp_path):
 
 
 def test_a_folder_past_the_limit_is_refused(identity, tmp_path, monkeypatch):
-    monkeypatch.setattr("h3lean.hosts.comfyui.named_files.MOST_FILES", 1)
+    monkeypatch.setattr("h3lean.hosts.comfyui.checkpoints.named_files.MOST_FILES", 1)
     for name in "ab":
         (tmp_path / "shots" / name).touch()
     with pytest.raises(CheckpointError, match="more than 1 entries"):

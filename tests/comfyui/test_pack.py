@@ -79,5 +79,5 @@ def test_loading_is_light_and_alters_nothing_and_sampling_needs_no_extras(comfyu
     assert process.returncode == 0, process.stderr
     facts = json.loads(process.stdout.splitlines()[-1])
     assert facts["altered"] == []
-    assert [name for name in facts["imported"] if re.search(r"\.(kernels|block|attention|vae|parallel)\b", name)] == []
+    assert [name for name in facts["imported"] if re.search(r"\.(kernels|backends|weights|vae|parallel)\b", name)] == []
     assert "1 step" in facts["report"]

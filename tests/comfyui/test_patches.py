@@ -9,9 +9,9 @@ from sampling import ROUNDING, blocks, engine, lean, sample
 from support import CLIP, CUT, DEVICE, error, miniature
 
 import h3lean
-from h3lean import Sparse, synthetic
-from h3lean.block.portable import PortableOps
-from h3lean.hosts.comfyui import standalone
+from h3lean import Sparse
+from h3lean.backends.library import PortableOps
+from h3lean.bench import in_comfyui, synthetic
 
 
 @pytest.fixture
@@ -193,11 +193,11 @@ def test_beside_a_pack_that_protects_float16(h3, monkeypatch):
     conditioning = [[synthetic.text_states(256, 40, sinks=False), {}]]
 
     def run(patcher):
-        return standalone.sample(patcher, CLIP, 1, conditioning)
+        return in_comfyui.sample(patcher, CLIP, 1, conditioning)
 
     exact, model = (
-        run(standalone.load(synthetic.in_float32(tensors), torch.float32)),
-        standalone.load(tensors, torch.float16),
+        run(in_comfyui.load(synthetic.in_float32(tensors), torch.float32)),
+        in_comfyui.load(tensors, torch.float16),
     )
     block_forward = h3.DiTBlock.forward
     monkeypatch.setattr(h3.DiTBlock, "forward", lambda block, x, *a, **k: block_forward(block, x.float(), *a, **k))
@@ -214,7 +214,7 @@ def test_beside_a_pack_that_protects_float16(h3, monkeypatch):
 
 
 def test_a_final_layer_with_more_arguments_gets_them(h3):
-    from h3lean.hosts.comfyui.forward import _final_layer
+    from h3lean.hosts.comfyui.sampling.forward import _final_layer
 
     seen = []
 

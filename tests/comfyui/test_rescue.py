@@ -11,14 +11,14 @@ VIDEO, AUDIO = randn(1, 24, 7, 4, 6).cpu(), randn(1, 32, 2, 37).cpu()
 
 @pytest.fixture
 def rescued(tmp_path, monkeypatch):
-    from h3lean.hosts.comfyui.rescue import rescued
+    from h3lean.hosts.comfyui.checkpoints.rescue import rescued
 
     monkeypatch.setattr("folder_paths.output_directory", str(tmp_path))
     return rescued
 
 
 def load_as_told(error):
-    from h3lean.hosts.comfyui import latents
+    from h3lean.hosts.comfyui.checkpoints import latents
 
     prefix, segment, frames = re.search(
         r"prefix (\S+), segment_index (\d+), expected_frames (\d+)", str(error)

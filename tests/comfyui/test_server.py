@@ -10,7 +10,7 @@ from support import CLIP, CUT, error, frames_of, miniature
 
 from benchmarks.comfy_server import serve, write_model
 from benchmarks.decode_server import graph
-from h3lean import synthetic, synthetic_vae
+from h3lean.bench import synthetic, synthetic_vae
 from h3lean.geometry import Clip
 
 LEAN = ("H3LeanModel", {"attention": "auto", "memory": "auto"})

@@ -15,9 +15,10 @@ import torch
 from support import DEVICE, error, frames_of, randn
 
 from benchmarks.probe_nodes.vaes import load_vae
-from h3lean import DoesNotFitError, NonFiniteError, UnsupportedError, synthetic, synthetic_vae
+from h3lean import DoesNotFitError, NonFiniteError, UnsupportedError
+from h3lean.bench import synthetic, synthetic_vae
 from h3lean.geometry import Clip
-from h3lean.kernels.padding import norm_and_pad_torch
+from h3lean.kernels.portable.padding import norm_and_pad_torch
 
 SEVERAL_TILES = (1, 24, 12, 2, 30)  # two windows of three
 KERNELS = ["auto", "kitchen", "no_triton"] if DEVICE.type == "cuda" else ["auto"]
@@ -248,7 +249,7 @@ def test_encoding_is_recovered(vae, monkeypatch):
 
 @pytest.mark.parametrize("frames", [1, 5])
 def test_the_fused_encoder_equals_stock(vae, frames, monkeypatch):
-    from h3lean.hosts.comfyui import encoder
+    from h3lean.hosts.comfyui.decoding import encoder
 
     # The interpreter is too slow for a whole encoder, so on the CPU the kernel's twin stands in.
     calls, kernel = [], encoder.norm_and_pad if DEVICE.type == "cuda" else norm_and_pad_torch
@@ -262,7 +263,7 @@ def test_the_fused_encoder_equals_stock(vae, frames, monkeypatch):
 def test_the_fused_encoder_keeps_the_hosts_workaround_for_cudnn(monkeypatch):
     import comfy.ops
 
-    from h3lean.hosts.comfyui import encoder
+    from h3lean.hosts.comfyui.decoding import encoder
 
     calls = []
 

@@ -10,7 +10,7 @@ from support import DEVICE, error, randn
 
 import h3lean
 from benchmarks.probe_nodes.vaes import load_vae
-from h3lean import synthetic, synthetic_vae
+from h3lean.bench import synthetic, synthetic_vae
 from h3lean.hosts.diffusers.vae_files import load_audio_vae, load_video_vae
 
 PIXEL_MEAN, PIXEL_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -7,10 +7,9 @@ import torch
 from sampling import ROUNDING, blocks, engine, lean, sample
 from support import CUT, DEVICE, error, identical, miniature, randn
 
-from h3lean import synthetic
+from h3lean.bench import in_comfyui, synthetic
+from h3lean.bench.synthetic import lora
 from h3lean.geometry import Clip
-from h3lean.hosts.comfyui import standalone
-from h3lean.synthetic import lora
 
 
 @pytest.fixture(autouse=True)
@@ -46,13 +45,13 @@ def stored_as(name, **marker):
 )
 @pytest.mark.parametrize("native", [True, False])
 def test_quantised_formats_run_by_head_group(name, native):
-    model = standalone.load(stored_as(name), torch.bfloat16)
+    model = in_comfyui.load(stored_as(name), torch.bfloat16)
     for module in model.model.modules():
         if getattr(module, "quant_format", None):
             if native and module._full_precision_mm and DEVICE.type == "cuda":
                 pytest.skip(f"this card has no {name} product")
             module._full_precision_mm = not native
-    exact = sample(standalone.load(synthetic.in_float32(miniature()), torch.float32))[0]
+    exact = sample(in_comfyui.load(synthetic.in_float32(miniature()), torch.float32))[0]
     patched = lean(model, **CUT)
     result = sample(patched)
     assert error(result[0], exact) < 1.25 * error(sample(model)[0], exact)
@@ -82,7 +81,7 @@ def test_a_lora_on_fc2_alone_reaches_int8_weights(int8_model, bypass):
     import comfy.sd
 
     adapter = lora(miniature(), ("mlp.fc2",))
-    exact = standalone.load(synthetic.in_float32(miniature("int8")), torch.float32)
+    exact = in_comfyui.load(synthetic.in_float32(miniature("int8")), torch.float32)
     expected = sample(comfy.sd.load_lora_for_models(exact, None, adapter, 1.0, 0.0)[0])
     load = comfy.sd.load_bypass_lora_for_models if bypass else comfy.sd.load_lora_for_models
     assert error(sample(load(lean(int8_model, **CUT), None, adapter, 1.0, 0.0)[0]), expected) < 0.04
@@ -144,7 +143,7 @@ def test_a_bypass_lora_on_int8_weights_is_as_accurate_as_stock(int8_model, kerne
         return {name: tensor for name, tensor in tensors.items() if "fc2" not in name}
 
     clip, adapted = Clip(384, 256, 22), bypassed(int8_model, without_fc2)
-    reference = standalone.load(synthetic.in_float32(miniature("int8")), torch.float32)
+    reference = in_comfyui.load(synthetic.in_float32(miniature("int8")), torch.float32)
     exact = sample(bypassed(reference, without_fc2), clip)[0]
     ours = sample(lean(adapted, kernels=kernels, **settings), clip)[0]
     assert error(ours, exact) < 1.05 * error(sample(adapted, clip)[0], exact)
@@ -192,7 +191,7 @@ def test_weights_offloaded_by_the_legacy_patcher(monkeypatch, with_lora):
 
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "mxfp8", "asym_w4a8_int8", "convrot_w4a4", "int8_tensorwise"])
 def test_quantised_formats_can_be_lent_to_other_cards(name):
-    model = standalone.load(stored_as(name), torch.bfloat16)
+    model = in_comfyui.load(stored_as(name), torch.bfloat16)
     if DEVICE.type == "cpu":
         for module in model.model.modules():
             module._full_precision_mm = False

@@ -7,10 +7,11 @@ from peft import LoraConfig
 from support import DEVICE, error, identical
 
 import h3lean
-from h3lean import Sparse, synthetic
-from h3lean.cli.measure import StepMeter
+from h3lean import Sparse
+from h3lean.bench import synthetic
+from h3lean.bench.in_diffusers import LINEARS, inputs, load, twin
+from h3lean.bench.measure import StepMeter
 from h3lean.geometry import Clip
-from h3lean.hosts.diffusers.standalone import LINEARS, inputs, load, twin
 
 pytestmark = pytest.mark.gpu
 

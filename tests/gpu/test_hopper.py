@@ -7,13 +7,13 @@ import torch
 from support import DEVICE, attention_reference, error, randn
 
 from h3lean import Sparse
-from h3lean.attention.sparse import make_pattern
+from h3lean.backends.select import Platform
+from h3lean.backends.sparse import make_pattern
 from h3lean.geometry import spans
 from h3lean.kernels.operands import Gate, Rotary, TokenRows, rotation_matrices
-from h3lean.kernels.quantize import quantize_torch
-from h3lean.kernels.routing import route, sparse_attention_torch
-from h3lean.kernels.scores import round_for_attention
-from h3lean.kernels.support import Platform
+from h3lean.kernels.portable.quantize import quantize_torch
+from h3lean.kernels.portable.routing import route, sparse_attention_torch
+from h3lean.kernels.portable.scores import round_for_attention
 
 pytestmark = pytest.mark.hopper
 
@@ -35,7 +35,7 @@ def test_every_kernel_family_is_in_use():
 @pytest.mark.parametrize("tokens", LENGTHS)
 @pytest.mark.parametrize("rank", [0, 8, 392])
 def test_products(tokens, rank):
-    from h3lean.kernels import matmul
+    from h3lean.kernels.hopper import matmul
 
     lora = (quantize_torch(randn(512, 1280, seed=3) / 36), randn(1536, rank, dtype=BF16) / rank**0.5) if rank else ()
     x, w = randn(tokens, 1280, dtype=BF16), matmul.Weight(quantize_torch(randn(1536, 1280, seed=1) / 36), None, *lora)
@@ -63,7 +63,7 @@ def test_products(tokens, rank):
 @pytest.mark.parametrize("tokens", LENGTHS)
 @pytest.mark.parametrize("operand", [quantize_torch, torch.clone])
 def test_products_of_the_vae(tokens, operand):
-    from h3lean.kernels import matmul
+    from h3lean.kernels.hopper import matmul
 
     def half(*shape, seed=0):
         return randn(*shape, dtype=torch.float16, seed=seed)
@@ -88,7 +88,7 @@ def test_products_of_the_vae(tokens, operand):
 @pytest.mark.parametrize("tokens", LENGTHS)
 @pytest.mark.parametrize(("name", "tolerance"), [("exact_flash", 0.003), ("int8_flash", 0.014)])
 def test_attention_at_any_length(tokens, name, tolerance):
-    from h3lean.kernels import flash
+    from h3lean.kernels.hopper import flash
 
     q, k, v = randn(tokens, 3, 4, 128, dtype=BF16).unbind(1)
     out = getattr(flash, name)(q, k, v)
@@ -98,7 +98,7 @@ def test_attention_at_any_length(tokens, name, tolerance):
 
 @pytest.mark.parametrize("loudness", [8, 16, 30, 3000])
 def test_softmax_is_exact_at_any_logit_range(loudness):
-    from h3lean.kernels.flash import exact_flash, int8_flash
+    from h3lean.kernels.hopper.flash import exact_flash, int8_flash
 
     # Each query singles out its own key, by a margin that rounding cannot close.
     qkv = randn(3000, 3, 2, 128, dtype=BF16)
@@ -110,7 +110,7 @@ def test_softmax_is_exact_at_any_logit_range(loudness):
 
 
 def test_exact_attention_on_wide_random_logits():
-    from h3lean.kernels.flash import exact_flash
+    from h3lean.kernels.hopper.flash import exact_flash
 
     q, k, v = (randn(3001, 3, 2, 128) * torch.tensor([60, 1, 1], device=DEVICE).view(3, 1, 1)).to(BF16).unbind(1)
     assert error(exact_flash(q, k, v), attention_reference(q, k, v)) < 0.003
@@ -119,7 +119,7 @@ def test_exact_attention_on_wide_random_logits():
 @pytest.mark.parametrize("method", ["sol", "sla"])
 @pytest.mark.parametrize("tokens", [1025, 4289])
 def test_sparse_attention(method, tokens):
-    from h3lean.kernels.flash import int8_flash
+    from h3lean.kernels.hopper.flash import int8_flash
 
     qkv = randn(tokens, 3, 4, 128) + randn(68, 3, 4, 128, seed=1).repeat_interleave(64, dim=0)[:tokens] / 2
     q, k, v = qkv.to(BF16).unbind(1)
@@ -136,8 +136,8 @@ def test_sparse_attention(method, tokens):
 
 
 def test_int8_attention_on_outliers_is_no_worse_than_kitchens():
-    from h3lean.attention.int8 import int8_attention
-    from h3lean.synthetic import LOUD_CHANNELS, LOUD_GAINS
+    from h3lean.backends.int8 import int8_attention
+    from h3lean.bench.synthetic import LOUD_CHANNELS, LOUD_GAINS
 
     qkv = randn(4000, 3, 8, 128)
     qkv[:, 1] += randn(8, 128, seed=1)

@@ -5,11 +5,12 @@ import torch
 from shares import devices, float_model, int8_model, lean, run, with_delays, with_speeds
 from support import DEVICE, error, identical
 
-from h3lean import Sparse, synthetic
+from h3lean import Sparse
+from h3lean.bench import synthetic
+from h3lean.bench.in_diffusers import inputs, load
+from h3lean.bench.measure import StepMeter
 from h3lean.cli import bench
-from h3lean.cli.measure import StepMeter
 from h3lean.geometry import Clip
-from h3lean.hosts.diffusers.standalone import inputs, load
 from h3lean.parallel import engine, local
 
 pytestmark = pytest.mark.gpu

@@ -6,7 +6,7 @@ from shares import devices, int8_model, lean, run
 from support import DEVICE
 
 import h3lean
-from h3lean.kernels.support import Platform
+from h3lean.backends.select import Platform
 from h3lean.parallel import cards, local, probe
 from h3lean.settings import Settings
 

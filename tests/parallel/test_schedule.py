@@ -13,8 +13,8 @@ from support import CUT, DEVICE, TEXT_TOKENS, error, identical
 
 import h3lean
 from h3lean import Sparse
+from h3lean.bench.in_diffusers import inputs
 from h3lean.geometry import Clip
-from h3lean.hosts.diffusers.standalone import inputs
 from h3lean.parallel import engine, local
 from h3lean.parallel.worker import Worker
 

@@ -8,8 +8,9 @@ from h3lean import DoesNotFitError
 from h3lean.geometry import TILE, Widths
 from h3lean.parallel.costs import Capacity
 from h3lean.parallel.split import choose_split
-from h3lean.plan import GIB, MAX_ELEMENTS, Room, Route, Workload, choose, least_bytes
+from h3lean.plan import MAX_ELEMENTS, Room, Route, Workload, choose, least_bytes
 from h3lean.settings import Settings
+from h3lean.units import GIB
 
 HOPPER = Workload(93_312, Widths(), 2, 2, Route.FUSED, Route.FUSED, can_compact=True, query_tile=192)
 KITCHEN = Workload(93_312, Widths(), can_compact=True, attention_scratch=2.55)

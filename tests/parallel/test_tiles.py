@@ -8,7 +8,7 @@ from shares import devices, with_delays
 from support import DEVICE, error, randn
 
 import h3lean
-from h3lean import synthetic_vae
+from h3lean.bench import synthetic_vae
 from h3lean.hosts.diffusers.vae_files import load_video_vae
 from h3lean.parallel import cards
 from h3lean.vae import shares

@@ -10,7 +10,7 @@ from comfy.cli_args import args
 from comfy.ldm.modules import attention as host
 from torch import Tensor
 
-from ...attention.interface import Attention, heads_first
+from ...backends.interface import Attention, heads_first
 
 FLAGS = (
     "use_sage_attention",

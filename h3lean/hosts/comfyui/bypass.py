@@ -6,7 +6,7 @@ from typing import Any
 
 from comfy.weight_adapter import BypassForwardHook, LoRAAdapter
 
-from ...block.adapters import Lora
+from ...weights.adapters import Lora
 from ..modules import has_own_forward, is_stock_method
 
 

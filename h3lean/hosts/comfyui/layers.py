@@ -13,24 +13,24 @@ import comfy.quant_ops
 import torch
 from torch import Tensor
 
-from ...block.adapters import Adapter, Lora, rank_of
-from ...block.formats import is_convrot, is_quantized, route_of
-from ...block.weights import AttentionLayers, Layer, Linear, MlpLayers
 from ...plan import Route
+from ...weights.adapters import Adapter, Lora, rank_of
+from ...weights.formats import is_convrot, is_quantized, route_of
+from ...weights.layers import AttentionLayers, Layer, Linear, MlpLayers
 from ..modules import has_hooks
 from .bypass import bypass_loras
 
 
 def attention_layers(attn: Any, device: torch.device, dtype: torch.dtype) -> AttentionLayers:
-    qkv, out = (lend(module, device, dtype) for module in (attn.qkv_proj, attn.out_proj))
+    qkv, out = (describe_layer(module, device, dtype) for module in (attn.qkv_proj, attn.out_proj))
     return AttentionLayers((qkv,), out, attn.heads, attn.head_dim)
 
 
 def mlp_layers(mlp: Any, device: torch.device, dtype: torch.dtype) -> MlpLayers:
-    return MlpLayers(lend(mlp.fc1, device, dtype), lend(mlp.fc2, device, dtype), gate_first=True)
+    return MlpLayers(describe_layer(mlp.fc1, device, dtype), describe_layer(mlp.fc2, device, dtype), gate_first=True)
 
 
-def lend(module: Any, device: torch.device, dtype: torch.dtype, in_vae: bool = False) -> Layer:
+def describe_layer(module: Any, device: torch.device, dtype: torch.dtype, in_vae: bool = False) -> Layer:
     """The VAE's blocks add biases but no LoRAs, and return each weight before they borrow the next."""
     weight: Any = getattr(module, "weight", None)
     float_bytes = module.in_features * module.out_features * dtype.itemsize

@@ -9,13 +9,13 @@ import torch
 from diffusers.models.transformers import transformer_minimax_h3 as h3
 from torch import Tensor
 
-from ...attention.choice import AttentionChoice
-from ...block.engine import Job
-from ...block.kernels import Kernels
-from ...block.modulation import modulations, rotary
-from ...block.schedule import Schedule
+from ...backends.kernels import Kernels
 from ...kernels.operands import TokenRows, rotation_matrices
 from ...parallel.engine import make_engine
+from ...sampling.attention import AttentionChoice
+from ...sampling.engine import Job
+from ...sampling.modulation import modulations, rotary
+from ...sampling.schedule import Schedule
 from ...settings import Settings
 from ..modules import has_hooks, is_patched
 from .layers import attention_layers, mlp_layers, users_attention

@@ -12,11 +12,11 @@ from diffusers.utils import apply_lora_scale
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...block.edges import edge_chunks, require_finite
-from ...block.kernels import Kernels
-from ...block.schedule import Schedule
+from ...backends.kernels import Kernels
 from ...errors import UnsupportedError
 from ...geometry import Widths
+from ...sampling.edges import edge_chunks, require_finite
+from ...sampling.schedule import Schedule
 from .layers import attention_layers, mlp_layers
 from .memory import TorchHost
 

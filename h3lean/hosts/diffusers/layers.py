@@ -8,25 +8,25 @@ from typing import Any
 from diffusers.models import attention_dispatch
 from torch import Tensor, nn
 
-from ...attention.interface import Attention
-from ...block.adapters import Adapter, rank_of
-from ...block.formats import is_convrot, is_quantized, route_of
-from ...block.weights import AttentionLayers, Layer, Linear, MlpLayers
+from ...backends.interface import Attention
+from ...weights.adapters import Adapter, rank_of
+from ...weights.formats import is_convrot, is_quantized, route_of
+from ...weights.layers import AttentionLayers, Layer, Linear, MlpLayers
 from ..modules import is_patched
 from .loras import unwrap
 
 
 def attention_layers(attn: Any) -> AttentionLayers:
     projections = (attn.to_qkv,) if attn.fused_projections else (attn.to_q, attn.to_k, attn.to_v)
-    qkv = tuple(lend(module, copied=len(projections) > 1) for module in projections)
-    return AttentionLayers(qkv, lend(attn.to_out[0]), attn.heads, attn.head_dim)
+    qkv = tuple(describe_layer(module, copied=len(projections) > 1) for module in projections)
+    return AttentionLayers(qkv, describe_layer(attn.to_out[0]), attn.heads, attn.head_dim)
 
 
 def mlp_layers(ff: Any) -> MlpLayers:
-    return MlpLayers(lend(ff.net[0].proj), lend(ff.net[2]), gate_first=False)
+    return MlpLayers(describe_layer(ff.net[0].proj), describe_layer(ff.net[2]), gate_first=False)
 
 
-def lend(module: Any, copied: bool = False, in_vae: bool = False) -> Layer:
+def describe_layer(module: Any, copied: bool = False, in_vae: bool = False) -> Layer:
     weight: Any = getattr(module, "weight", None)
     base, loras = unwrap(module)
     if not _is_plain(base) or (loras if in_vae else base.bias is not None):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ...block.adapters import Lora
+from ...weights.adapters import Lora
 from ..modules import is_patched
 
 

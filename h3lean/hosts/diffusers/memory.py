@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 
 from ...parallel.cards import free_bytes
-from ...plan import MIB, Room
+from ...plan import Room
+from ...units import MIB
 
 # Left to libraries that allocate outside torch.
 RESERVE = 256 * MIB

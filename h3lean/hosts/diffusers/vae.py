@@ -11,18 +11,18 @@ import torch
 from diffusers.models.autoencoders import autoencoder_kl_minimax_h3 as h3
 from torch import Tensor
 
-from ...block.weights import AttentionLayers, MlpLayers
+from ...backends.select import Platform
 from ...errors import UnsupportedError
 from ...kernels.operands import rotation_matrices
-from ...kernels.support import Platform
 from ...parallel import cards
 from ...settings import Settings
 from ...vae.block import DecoderBlock
 from ...vae.needs import UNLIMITED, WINDOW_FRAMES, Allowance
 from ...vae.recovery import Needs, Recovery
+from ...weights.layers import AttentionLayers, MlpLayers
 from ..decoding import LeanDecoder
 from ..modules import is_patched, replaced
-from .layers import lend, users_attention
+from .layers import describe_layer, users_attention
 from .memory import TorchHost
 from .windows import count_windows, has_usual_windows, joined
 
@@ -105,7 +105,8 @@ def _has_usual_rope(vae: Any) -> bool:
 def _block(block: Any) -> DecoderBlock:
     attn, mlp = block.attn, block.ff.net
     q, k, v, out, expand, contract = (
-        lend(each, in_vae=True) for each in (attn.to_q, attn.to_k, attn.to_v, attn.to_out[0], mlp[0].proj, mlp[2])
+        describe_layer(each, in_vae=True)
+        for each in (attn.to_q, attn.to_k, attn.to_v, attn.to_out[0], mlp[0].proj, mlp[2])
     )
     return DecoderBlock(
         AttentionLayers((q, k, v), out, attn.heads, attn.dim_head),

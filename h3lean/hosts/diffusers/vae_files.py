@@ -15,9 +15,9 @@ from diffusers import AutoencoderKLMiniMaxH3, AutoencoderKLMiniMaxH3Audio
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from ...block.formats import is_quantized, stack_rows
 from ...errors import UnsupportedError
 from ...geometry import ROTATION, VAE_HEAD_DIM, spans
+from ...weights.formats import is_quantized, stack_rows
 
 Source = Path | Mapping[str, Any]  # a safetensors file, or its tensors
 

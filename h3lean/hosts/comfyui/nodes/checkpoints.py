@@ -14,7 +14,7 @@ from server import PromptServer
 from ....errors import CheckpointError
 from ....files import stamp
 from ....store import names
-from .. import named_files
+from ..checkpoints import named_files
 
 ALWAYS = float("nan")
 
@@ -100,7 +100,7 @@ class H3LeanSaveLatent(io.ComfyNode):
     async def fingerprint_inputs(
         cls, filename_prefix: Any, segment_index: Any, frames: Any = 0, myang_name: Any = False, **_: Any
     ) -> Any:
-        from .. import saving
+        from ..checkpoints import saving
 
         if None in (filename_prefix, segment_index, frames, myang_name):
             return ALWAYS
@@ -111,7 +111,7 @@ class H3LeanSaveLatent(io.ComfyNode):
     def execute(
         cls, samples: Any, filename_prefix: str, segment_index: int, frames: int = 0, myang_name: bool = False
     ) -> io.NodeOutput:
-        from .. import saving
+        from ..checkpoints import saving
 
         path = saving.save(_running_graph(), samples, filename_prefix, segment_index, frames, myang_name)
         return io.NodeOutput(samples, ui=_report(cls.hidden.unique_id, f"Saved {path}"))
@@ -152,7 +152,7 @@ class H3LeanLoadLatent(io.ComfyNode):
 
     @classmethod
     def execute(cls, filename_prefix: str, segment_index: int, expected_frames: int) -> io.NodeOutput:
-        from .. import latents
+        from ..checkpoints import latents
 
         return io.NodeOutput(latents.load(filename_prefix, segment_index, expected_frames))
 
@@ -206,13 +206,13 @@ class H3LeanCheckpoint(io.ComfyNode):
 
     @classmethod
     async def fingerprint_inputs(cls, **_: Any) -> str:
-        from .. import checkpoint
+        from ..checkpoints import checkpoint
 
         return await checkpoint.fingerprint(_running_graph(), cls.hidden.unique_id)
 
     @classmethod
     async def check_lazy_status(cls, take: int = 1, trust_other_packs: bool = False, **_: Any) -> list[str]:
-        from .. import checkpoint
+        from ..checkpoints import checkpoint
 
         decision = await checkpoint.decide(_running_graph(), cls.hidden.unique_id, take, trust_other_packs)
         return ["value"] if decision.stored is None and not decision.copies else []
@@ -221,7 +221,7 @@ class H3LeanCheckpoint(io.ComfyNode):
     async def execute(
         cls, value: Any, take: int = 1, trust_other_packs: bool = False, limit_gib: float = DEFAULT_GIB
     ) -> io.NodeOutput:
-        from .. import checkpoint
+        from ..checkpoints import checkpoint
 
         graph, node_id = _running_graph(), cls.hidden.unique_id
         if copies := (await checkpoint.decide(graph, node_id, take, trust_other_packs)).copies:

@@ -56,7 +56,7 @@ class H3LeanVAE(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Any, **options: str) -> io.NodeOutput:
-        from ..vae import make_lean_vae
+        from ..decoding.vae import make_lean_vae
 
         return io.NodeOutput(make_lean_vae(vae, **options))
 
@@ -77,7 +77,7 @@ class H3LeanBarrier(io.ComfyNode):
 
     @classmethod
     def execute(cls, av_latent: dict[str, Any]) -> io.NodeOutput:
-        from ..memory import release_all
+        from ..decoding.barrier import release_all
 
         text = release_all()
         logging.getLogger("h3lean").info("h3lean: %s", text)
@@ -114,7 +114,7 @@ class H3LeanDecodeVideo(io.ComfyNode):
 
     @classmethod
     def execute(cls, samples: dict[str, Any], vae: Any, audio_vae: Any = None, crf: float = 23.0) -> io.NodeOutput:
-        from ..video import decode_to_file
+        from ..decoding.video import decode_to_file
 
         return io.NodeOutput(InputImpl.VideoFromFile(str(decode_to_file(samples["samples"], vae, audio_vae, crf))))
 

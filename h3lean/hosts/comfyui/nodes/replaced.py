@@ -120,7 +120,7 @@ def _myang_inputs(length: str) -> list[Any]:
 def _from_myang(filename_prefix: str, segment_index: int, expected_frames: int) -> dict[str, Any]:
     """Myang checks the label alone, however far it is from the true length."""
     from ....store import latent
-    from ..latents import output_folder
+    from ..checkpoints.latents import output_folder
 
     label = latent.load(names.find(output_folder(), filename_prefix, segment_index)).label
     expected_frames = 0 if label == expected_frames else expected_frames

@@ -83,7 +83,7 @@ class H3LeanModel(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        from ..model import make_lean
+        from ..sampling.model import make_lean
 
         return io.NodeOutput(make_lean(model, **settings))
 
@@ -130,7 +130,7 @@ class H3LeanSparse(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **sparse: Any) -> io.NodeOutput:
-        from ..model import make_lean
+        from ..sampling.model import make_lean
 
         return io.NodeOutput(make_lean(model, sparse=Sparse(**sparse)))
 
@@ -173,7 +173,7 @@ class H3LeanMultiGPU(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        from ..model import make_lean
+        from ..sampling.model import make_lean
 
         return io.NodeOutput(make_lean(model, **settings))
 

@@ -1,1 +1,0 @@
-"""Attention kernels behind one interface, and the choice among them."""

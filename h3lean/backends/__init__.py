@@ -1,0 +1,1 @@
+"""One object for each way to run a block: its operations, its attention, its costs and its self-tests."""

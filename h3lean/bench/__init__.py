@@ -1,0 +1,1 @@
+"""Seeded random models, and all else that `demo` and `bench` need."""

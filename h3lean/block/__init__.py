@@ -1,1 +1,0 @@
-"""The memory schedule of a forward, independent of any host."""

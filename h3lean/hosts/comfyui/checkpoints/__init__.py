@@ -1,0 +1,1 @@
+"""The nodes that keep latents and conditioning on disk."""

@@ -1,0 +1,1 @@
+"""The VAE nodes and the barrier."""

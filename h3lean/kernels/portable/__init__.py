@@ -1,0 +1,1 @@
+"""Plain Triton kernels, each with its launcher and its torch twin."""

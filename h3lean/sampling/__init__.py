@@ -1,0 +1,1 @@
+"""The block schedule, and the run that steps through it."""
