@@ -29,6 +29,7 @@ class Recipe:
     blocks: int = 50
     weights: str = "int8"  # of the blocks' linears: int8 (ConvRot) or bf16
     text_width: int = 64
+    gated: bool = False  # with FastH3's gate for VSA
 
 
 MINIATURE = Recipe(Widths(hidden=256, heads=4, ffn=512), blocks=2)
@@ -77,6 +78,9 @@ def checkpoint(recipe: Recipe, device: torch.device | str = "cpu") -> dict[str, 
         tensors[f"{norm}.weight"] = normal(hidden, mean=1.0, std=0.1).bfloat16()
     tensors["adaln_t_table"] = torch.cos(torch.linspace(0, 1, 1025)[:, None] * torch.arange(TIME_WIDTH)).to(device)
     tensors["rope.inv_freq"] = 10000.0 ** -(torch.arange(16, device=device) / 16)
+    for index in range(recipe.blocks * recipe.gated):  # drawn last, so that the rest is the ungated model
+        gate = normal(widths.inner, hidden, std=0.5 * hidden**-0.5)
+        tensors[f"blocks.{index}.attn.to_gate_compress.weight"] = store(gate, recipe.weights)
     return tensors
 
 
