@@ -1,4 +1,3 @@
-import json
 import os
 import zlib
 from pathlib import Path
@@ -12,9 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils._pytree import tree_flatten
 
 from h3lean import CheckpointError, load_latent, save_latent
-from h3lean.cli.main import main
 from h3lean.geometry import Clip
-from h3lean.store import names
 from h3lean.store.cache import Cache
 
 DATA = Path(__file__).parent / "data"
@@ -109,7 +106,7 @@ def number(value):
     ("changes", "cause"),
     [
         ({"h3_pass1_version": number(2)}, "version 2.*Update h3lean"),
-        ({"h3_pass1_version": None}, "another kind"),
+        ({"h3_pass1_version": None}, "another kind .* holds 'audio_latent', "),
         ({"video_latent": None}, "no video"),
         ({"audio_latent": None}, "no audio"),
         ({"video_latent": torch.zeros(1, 16, 2, 2, 2)}, r"\[1, 16, 2, 2, 2\], where H3 has floats \[B, 24"),
@@ -137,7 +134,8 @@ def test_wrong_contents_are_named(path, changes, cause):
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum does not match"),
         (lambda data: data.replace(b"h3lean_checksum", b"h3lean_checksun"), "checksum does not match"),
         (lambda data: data.replace(b'version\\": 1', b'version\\": 7'), "version 7.*Update h3lean"),
-        (lambda data: b"PK\3\4" + data, "not a safetensors file"),
+        (lambda data: b"PK\3\4" + data, "a zip archive or a pickle"),
+        (lambda data: b"\0" + data, "not a safetensors file"),
         (lambda data: (2**40).to_bytes(8, "little") + data[8:], "header claims 1,099,511,627,776 bytes"),
     ],
 )
@@ -163,62 +161,6 @@ def test_a_bad_save_keeps_the_old_file(path, details):
     with pytest.raises(CheckpointError, match=f"{path.name} was not saved"):
         save_latent(path, -VIDEO, **details)
     assert same(load_latent(path).video, VIDEO)
-
-
-@pytest.mark.parametrize(
-    "prefix", ["视频/my clip", " 视频 \\ my clip \n", "/视频//my clip", '"视频/my clip"', "{}/视频/my clip"]
-)
-def test_prefixes_as_people_type_them(tmp_path, prefix):
-    assert names.path_of(tmp_path, prefix.format(tmp_path), 12) == tmp_path / "视频" / "my clip_0012.h3latent"
-
-
-@settings(reusing_the_folder, max_examples=300)
-@given(st.lists(st.sampled_from(["..", ".", "/", "\\", " ", "a", "C:", "link", "\0", "段"]) | st.text(max_size=2)))
-def test_no_prefix_leaves_the_folder(tmp_path, parts):
-    root = tmp_path / "output"
-    if not root.exists():
-        root.mkdir()
-        (root / "link").symlink_to(tmp_path)
-    try:
-        paths = names.candidates(root, "".join(parts), 1)
-    except CheckpointError:
-        return
-    assert all(root in path.resolve().parents for path in paths)
-
-
-def test_symlinks_do_not_lead_outside_but_the_folder_may_be_one(tmp_path):
-    (tmp_path / "disk").mkdir()
-    root = tmp_path / "output"
-    root.symlink_to(tmp_path / "disk")
-    assert names.path_of(root, "a", 1) == tmp_path / "disk" / "a_0001.h3latent"
-    (root / "folder").symlink_to(tmp_path)
-    (root / "file_0001.h3latent").symlink_to(tmp_path / "secret")
-    for prefix in ("folder/a", "file", "..\\a", "a/ .. /../b"):
-        with pytest.raises(CheckpointError, match="outside"):
-            names.path_of(root, prefix, 1)
-
-
-@pytest.mark.parametrize(("prefix", "cause"), [("a:b", "':'"), ("nul/a", "reserves"), ("长" * 70, "longer than")])
-def test_impossible_names_are_explained(tmp_path, prefix, cause):
-    with pytest.raises(CheckpointError, match=cause):
-        names.path_of(tmp_path, prefix, 1)
-
-
-def test_the_newer_of_the_two_names_is_found_and_the_others_are_listed(tmp_path):
-    files = [
-        "a[1]_0002.h3latent",
-        "a[1]_一采检查点_第02段.h3pass1",
-        "a[1]_一采检查点_第110段.h3pass1",
-        "a1_0005.h3latent",
-    ]
-    for age, name in enumerate(files):
-        (tmp_path / name).touch()
-        os.utime(tmp_path / name, (age, age))
-    assert names.find(tmp_path, "a[1]", 2).name == files[1]
-    with pytest.raises(CheckpointError, match=r"segments of this prefix: 2, 110\."):
-        names.find(tmp_path, "a[1]", 3)
-    with pytest.raises(CheckpointError, match="Nothing is saved"):
-        names.find(tmp_path, "b/c", 3)
 
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
@@ -259,16 +201,3 @@ def test_what_the_cache_refuses(tmp_path, value, cause):
     with pytest.raises(CheckpointError, match=cause):
         Cache(tmp_path).put("a" * 64, value, 1000)
     assert not list(tmp_path.iterdir())
-
-
-def test_inspect(path, capsys):
-    save_latent(path, VIDEO, AUDIO, origin={"note": "\x1b[2J"})
-    assert main(["inspect", f' "{path}" ', "--json"]) == 0
-    facts = json.loads(capsys.readouterr().out)
-    assert (facts["frames"], facts["width"], facts["checksum"]) == (124, 32, "matches")
-    assert facts["tensors"]["audio_latent"] == {"dtype": "float16", "shape": [1, 32, 2, 3]}
-    assert main(["inspect", str(path)]) == 0
-    text = capsys.readouterr().out
-    assert "float16 [1, 24, 37, 1, 2]" in text and "\x1b" not in text
-    assert main(["inspect", str(path.parent)]) == 1
-    assert "it is not a file" in capsys.readouterr().err

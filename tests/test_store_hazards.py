@@ -96,7 +96,7 @@ def test_a_file_replaced_between_header_and_data_within_one_clock_tick(tmp_path,
 
     monkeypatch.setattr(container, "stamp", lambda _: (0, 0, 0))
     monkeypatch.setattr(container, "safe_open", torn)
-    assert [int(tensor[0]) for tensor in container.read(path, "first")[0].values()] == [1, 1]
+    assert [int(tensor[0]) for tensor in container.read(path).tensors.values()] == [1, 1]
 
 
 @pytest.mark.parametrize("room", [0, 100, 1_000_000])

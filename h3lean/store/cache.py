@@ -27,7 +27,7 @@ class Cache:
         """None unless a sound entry is there."""
         path = self._path(key)
         try:
-            tensors, record = container.read(path, MARK)
+            tensors, record, _ = container.read(path)
             if not record or record.get("key") != key:
                 return None
             value = tree.unpack(record.get("value"), tensors, nest)

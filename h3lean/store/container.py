@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,7 +16,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..files import stamp, written_whole
+from ..files import is_file, openable, stamp, written_whole
+from . import kinds
 
 VERSION = 1
 RECORD, CHECKSUM = "h3lean", "h3lean_checksum"
@@ -24,33 +25,40 @@ HEADER_LIMIT = 4 << 20
 RECORD_LIMIT = HEADER_LIMIT // 4  # quoting it in the header can double it
 MOST_ATTEMPTS = 20  # some network disks give a file a new number each time
 
+Choice = Callable[[list[str]], Iterable[str]]  # from a file's tensors to those that are wanted; it may refuse the file
 
-def write(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:
+
+class Contents(NamedTuple):
+    tensors: dict[str, Tensor]  # in RAM
+    record: dict[str, Any] | None  # if we wrote the file
+    metadata: dict[str, str]
+
+
+def write(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any], keep_as: Path | None = None) -> None:
     stored = _separate(tensors)
     try:
         text = json.dumps({"version": VERSION, **record})
         if len(text) > RECORD_LIMIT:
             raise ValueError(f"its description is longer than {RECORD_LIMIT:,} characters")
-        with written_whole(path) as temporary:
+        with written_whole(path, keep_as) as temporary:
             save_file(stored, temporary, {RECORD: text, CHECKSUM: _checksum(stored, text)})
     except (OSError, SafetensorError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} was not saved: {error}") from error
 
 
-def read(path: Path, mark: str) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
-    """Tensors in RAM, and the record if we wrote the file. One without a tensor named `mark` is refused unread."""
+def read(path: Path, choose: Choice = list) -> Contents:
     for attempt in itertools.count(1):
         before, last = _identity(path), attempt == MOST_ATTEMPTS
         try:
-            tensors, record = _read(path, mark)
-            if record or last or _identity(path) == before:  # a record comes with a checksum
+            contents = _read(openable(path), choose)
+            if contents.record or last or _identity(path) == before:  # a record comes with a checksum
                 break
         except (CheckpointError, SafetensorError, OSError, RuntimeError, ValueError, TypeError) as error:
             if last or _identity(path) == before:  # otherwise a writer replaced it between the header and the data
                 cause = error.strerror if isinstance(error, OSError) and error.strerror else error
                 kind = "" if isinstance(error, CheckpointError | OSError) else "it is truncated or damaged: "
                 raise CheckpointError(f"{path} cannot be loaded: {kind}{cause}.") from error
-    return tensors, record
+    return contents
 
 
 def _identity(path: Path) -> object:
@@ -59,33 +67,31 @@ def _identity(path: Path) -> object:
     `stamp` leaves those out, because it goes into keys that must outlast a remount.
     """
     with suppress(OSError, ValueError):
-        return stamp(path), path.stat().st_ino
+        return stamp(path), openable(path).stat().st_ino
     return None
 
 
-def _read(path: Path, mark: str) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
+def _read(path: Path, choose: Choice) -> Contents:
     _check_start(path)
     with safe_open(path, "pt") as file:
         names, metadata = file.keys(), file.metadata() or {}
         text = metadata.get(RECORD)
         record = None if text is None else _parse(text)
-        if mark not in names:
-            raise CheckpointError(f"it is another kind of safetensors file, with no `{mark}`")
-        tensors = {name: file.get_tensor(name).clone() for name in names}  # copies, so that the file is released
+        tensors = {name: file.get_tensor(name).clone() for name in choose(names)}  # copies release the file
     if (text is not None or CHECKSUM in metadata) and metadata.get(CHECKSUM) != _checksum(tensors, text or ""):
         raise CheckpointError("it is damaged: the checksum does not match")
-    return tensors, record
+    return Contents(tensors, record, metadata)
 
 
 def _check_start(path: Path) -> None:
-    if not path.is_file():
-        raise CheckpointError("it is not a file" if path.exists() else "there is no such file")
+    if not is_file(path):
+        raise CheckpointError("it is a folder" if path.is_dir() else "there is no such file")
     with path.open("rb") as file:
-        start = file.read(9)
+        start = file.read(kinds.START_BYTES)
     if len(start) < 9:
         raise CheckpointError("it is empty or truncated")
-    if start[8:] != b"{":
-        raise CheckpointError("it is not a safetensors file")
+    if start[8:9] != b"{" or start[7]:  # no header is that long
+        raise CheckpointError(kinds.by_start(start))
     if (length := int.from_bytes(start[:8], "little")) > HEADER_LIMIT:
         raise CheckpointError(f"its header claims {length:,} bytes, and the limit is {HEADER_LIMIT:,}")
 
@@ -117,12 +123,17 @@ def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _checksum(tensors: Mapping[str, Tensor], record: str) -> str:
     value = zlib.crc32(record.encode())
-    for name, tensor in sorted(tensors.items()):
-        kind = str(tensor.dtype).removeprefix("torch.")
-        value = zlib.crc32(f"{name} {kind} {list(tensor.shape)}".encode(), value)
-        if tensor.numel():
-            value = zlib.crc32(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data, value)
+    for piece in pieces(tensors):
+        value = zlib.crc32(piece, value)
     return f"crc32:{value:08x}"
+
+
+def pieces(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
+    """All that the tensors are, for a hash."""
+    for name, tensor in sorted(tensors.items()):
+        yield f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}".encode()
+        if tensor.numel():
+            yield tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def is_finite(tensor: Tensor) -> bool:

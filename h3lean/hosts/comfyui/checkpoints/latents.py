@@ -20,6 +20,16 @@ def output_folder() -> Path:
     return Path(folder_paths.get_output_directory())
 
 
+def streams(samples: Any) -> tuple[Any, Any]:
+    """The video, and the audio or None, of a LATENT's `samples`: nested, a list as other packs make, or one tensor."""
+    parts = samples.unbind() if isinstance(samples, NestedTensor) else samples
+    if not isinstance(parts, list | tuple):
+        return samples, None
+    if len(parts) not in (1, 2):
+        raise CheckpointError(f"This latent has {len(parts)} streams, where H3 has video and audio.")
+    return parts[0], parts[1] if len(parts) == 2 else None
+
+
 def from_host(samples: dict[str, Any]) -> store.Latent:
     extras = {}
     for name in samples.keys() - {"samples", "noise_mask"}:
@@ -28,12 +38,17 @@ def from_host(samples: dict[str, Any]) -> store.Latent:
             extras[name] = samples[name]
         except CheckpointError as error:
             logging.getLogger("h3lean").warning("h3lean: the latent's `%s` is not saved: %s.", name, error)
-    streams = *_pair(samples["samples"]), *_pair(samples.get("noise_mask"))
-    return store.Latent(*streams, extras=extras, origin={"comfyui": __version__})
+    video, audio = streams(samples["samples"])
+    if audio is None and store.is_sound(video):
+        latent = store.Latent.of_sound(video)
+        extras.update({name: samples[name] for name in samples.keys() & {"noise_mask"}})
+    else:
+        latent = store.Latent(video, audio, *streams(samples.get("noise_mask")))
+    return replace(latent, extras=extras, origin={"comfyui": __version__})
 
 
 def to_host(latent: store.Latent) -> dict[str, Any]:
-    samples = {**latent.extras, "samples": _nested(latent.video, latent.audio)}
+    samples = {**latent.extras, "samples": _nested(latent.video, latent.audio) if latent.has_picture else latent.audio}
     if latent.video_mask is not None:
         samples["noise_mask"] = _nested(latent.video_mask, latent.audio_mask)
     return samples
@@ -43,17 +58,33 @@ def save(path: Path, latent: store.Latent, **origin: Any) -> None:
     store.save(path, replace(latent, origin={**latent.origin, **origin}))
 
 
+def place_of(name: str) -> tuple[Path, str]:
+    """The folder that a prefix, name or path is in, and the rest. Only the output and input folders are open."""
+    output, inputs = output_folder(), Path(folder_paths.get_input_directory())
+    for root, label in ((output, "output"), (inputs, "input")):
+        text = names.tidied(name)
+        if text.endswith(f" [{label}]") or names.within(root, text):
+            return root, text.removesuffix(f" [{label}]")
+        if text.startswith(f"{label}/") and not (output / label).exists():  # as seen from ComfyUI's folder
+            return root, text.removeprefix(f"{label}/")
+    return output, name
+
+
+def name_of(path: Path) -> str:
+    """As H3 Lean Load Latent takes it."""
+    return path.relative_to(output_folder()).as_posix() if path.is_relative_to(output_folder()) else str(path)
+
+
+def read(name: str, segment: int, expected_frames: int) -> tuple[Path, store.Latent]:
+    """A file that is named in full may hold any segment."""
+    root, name = place_of(name)
+    path = names.find(root, name, segment)
+    segment = 0 if path == names.named_file(root, name) else segment
+    return path, store.load(path, segment, expected_frames, NestedTensor, needs_picture=False)
+
+
 def load(prefix: str, segment: int, expected_frames: int) -> dict[str, Any]:
-    return to_host(store.load(names.find(output_folder(), prefix, segment), segment, expected_frames, NestedTensor))
-
-
-def _pair(value: Any) -> tuple[Any, Any]:
-    streams = value.unbind() if isinstance(value, NestedTensor) else value
-    if not isinstance(streams, list | tuple):
-        return value, None
-    if len(streams) not in (1, 2):
-        raise CheckpointError(f"This latent has {len(streams)} streams, where H3 has video and audio.")
-    return streams[0], streams[1] if len(streams) == 2 else None
+    return to_host(read(prefix, segment, expected_frames)[1])
 
 
 def _nested(video: Any, audio: Any) -> Any:

@@ -147,8 +147,10 @@ class H3LeanLoadLatent(io.ComfyNode):
     def fingerprint_inputs(cls, filename_prefix: Any, segment_index: Any, **_: Any) -> Any:
         if None in (filename_prefix, segment_index):
             return ALWAYS
-        paths = names.candidates(Path(folder_paths.get_output_directory()), filename_prefix, segment_index)
-        return [stamp(path) for path in paths]
+        from ..checkpoints import latents
+
+        path = names.look_up(*latents.place_of(filename_prefix), segment_index)
+        return [str(path), stamp(path)] if path else ALWAYS
 
     @classmethod
     def execute(cls, filename_prefix: str, segment_index: int, expected_frames: int) -> io.NodeOutput:
