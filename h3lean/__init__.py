@@ -24,6 +24,7 @@ __all__ = [
     "load_latent",
     "optimize",
     "save_latent",
+    "save_video",
 ]
 __version__ = "0.3.2"
 
@@ -33,11 +34,31 @@ Module = TypeVar("Module")
 def save_latent(path: str | Path, video: Tensor, audio: Tensor | None = None, **details: Any) -> Path:
     """Write a normalised latent, video `[B, 24, T, H/16, W/16]` and audio `[B, 32, 2, A]`, whole or not at all.
 
+    The audio may also be `[2, 32, A]`, as diffusers' pipeline has it.
     The keywords are `video_mask`, `audio_mask`, `segment`, `label` and `origin`, a dictionary of JSON values.
     """
     from .store import latent
+    from .vae.latents import as_stereo
 
-    return latent.save(path, latent.Latent(video, audio, **details))
+    return latent.save(path, latent.Latent(video, as_stereo(audio), **details))
+
+
+def save_video(
+    path: str | Path, video: Tensor, audio: Tensor | None = None, *, vae: Any, audio_vae: Any = None, **encoding: Any
+) -> Path:
+    """Decode latents, as `save_latent` takes them, straight into a video file, whole or not at all.
+
+    The VAEs are diffusers'. The keywords are `crf` and `format`: `h264`, `h265`, `prores` or `lossless`.
+    Without a format, `.mp4` is H.264, `.mov` ProRes and `.mkv` lossless.
+    """
+    from .files import expanded
+    from .hosts.diffusers.video import decode_to_file
+
+    if audio is not None and audio_vae is None:
+        raise UnsupportedError("The audio needs `audio_vae`. For a silent video, leave the audio out.")
+    path = expanded(path)
+    decode_to_file(vae, audio_vae, video, audio, path, **encoding)
+    return path
 
 
 def load_latent(path: str | Path, *, segment: int = 0, expected_frames: int = 0) -> Latent:

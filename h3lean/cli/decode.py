@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,25 +12,53 @@ import torch
 from .. import load_latent, optimize
 from ..errors import DoesNotFitError, UnsupportedError
 from ..hosts.diffusers.vae_files import load_audio_vae, load_video_vae
-from ..hosts.diffusers.video import decode_to_file
+from ..hosts.diffusers.video import decoders
+from ..store.names import spans_of
+from ..vae.encodings import encoding_for
+from ..vae.film import Film, Segment, Streams
 from ..weights.formats import is_quantized
+from .outputs import require_replaceable
 
 
-def run(file: Path, vae: Path, audio_vae: Path | None, output: Path, device: str | None) -> None:
-    if output.suffix.lower() != ".mp4" or output.is_dir():
-        raise UnsupportedError(f"The output, {output}, must be a file whose name ends in .mp4.")
-    place, latent = _device(device), load_latent(file)
-    if (latent.audio is None) != (audio_vae is None):
-        lack = "no --audio-vae was given" if audio_vae is None else f"{file.name} holds no audio"
+def run(
+    files: list[Path],
+    vae: Path,
+    audio_vae: Path | None,
+    output: Path,
+    force: bool,
+    format: str | None,
+    crf: float,
+    overlap_frames: int,
+    allow_gaps: bool,
+    device: str | None,
+) -> None:
+    encoding_for(output, format, crf)
+    require_replaceable(output, force, inputs=[*files, vae, *filter(None, [audio_vae])])
+    place = _device(device)
+    if len(files) > 1 and not allow_gaps:
+        _refuse_gaps([load_latent(file).segment for file in files])
+    film = Film([Segment.checked(str(file), functools.partial(_streams, file)) for file in files], overlap_frames)
+    if film.has_audio != (audio_vae is not None):
+        lack = "no --audio-vae was given" if audio_vae is None else "no audio was saved with it"
         print(f"h3lean: the video will be silent, because {lack}.", file=sys.stderr)
     try:
-        sound = load_audio_vae(audio_vae, place) if audio_vae and latent.audio is not None else None
+        sound = load_audio_vae(audio_vae, place) if audio_vae and film.has_audio else None
         picture = optimize(_video_vae(vae, place))
-        print(f"Decoding {latent.clip} on {place}.", flush=True)
-        frames = decode_to_file(picture, sound, latent.video, latent.audio, output)
+        print(f"Decoding {', '.join(str(each.clip) for each in film.segments)} on {place}.", flush=True)
+        film.write(output, decoders(picture, sound), format, crf)
     except torch.OutOfMemoryError as error:
         raise DoesNotFitError(f"{place} ran out of memory. Close ComfyUI to free it, or add --device cpu.") from error
-    print(f"Wrote {frames} frames to {output}")
+    print(f"Wrote {film.frames} frames to {output}")
+
+
+def _streams(file: Path) -> Streams:
+    latent = load_latent(file)
+    return latent.video, latent.audio
+
+
+def _refuse_gaps(segments: list[int]) -> None:
+    if missing := sorted(set(range(min(segments), max(segments))) - set(segments)):
+        raise UnsupportedError(f"The files lack segment {spans_of(missing)}. Add --allow-gaps to join them anyway.")
 
 
 def _video_vae(path: Path, device: torch.device) -> Any:

@@ -16,12 +16,16 @@ from ..hosts.diffusers.vae_files import load_audio_vae, load_video_vae
 from ..hosts.diffusers.video import decode_to_file
 from ..settings import Settings
 from ..units import MIB
+from ..vae.encodings import encoding_for
+from .outputs import require_replaceable
 
 WIDTHS = Widths(hidden=512, heads=8, ffn=1536)
 STEPS = 2
 
 
-def run(output: Path) -> None:
+def run(output: Path, force: bool) -> None:
+    encoding_for(output)
+    require_replaceable(output, force)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = native_dtype(device)
     clip = Clip(1344, 768, 124) if device.type == "cuda" else Clip(448, 256, 107)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import glob
 import importlib
 import io
 import os
@@ -10,12 +11,15 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from .. import __version__
 from ..bench.modes import MODES
 from ..errors import H3LeanError
+from ..files import expanded
 from ..geometry import PIXELS_PER_TOKEN, Clip
 from ..settings import CHOICES
+from ..vae.encodings import CRF, ENCODINGS
 from . import quantities
 
 
@@ -46,7 +50,31 @@ def count(text: str) -> int:
 
 def path(text: str) -> Path:
     """As pasted from a file manager, too: Windows copies a path with quotes around it."""
-    return Path(text.strip().strip('"')).expanduser()
+    return expanded(text.strip().strip('"'))
+
+
+class Expand(argparse.Action):
+    """Windows' shells leave wildcards to the program."""
+
+    def __call__(self, _: Any, namespace: argparse.Namespace, paths: Any, option_string: str | None = None) -> None:
+        found = []
+        for each in paths:
+            matches = [] if os.path.lexists(each) else glob.glob(str(each))  # noqa: PTH207
+            found += sorted(map(Path, matches)) or [each]
+        setattr(namespace, self.dest, found)
+
+
+def add_decode(decode: argparse.ArgumentParser) -> None:
+    add = decode.add_argument
+    add("files", type=path, nargs="+", action=Expand, metavar="FILE", help="saved latents, in the order they play")
+    add("--vae", type=path, required=True, metavar="PATH", help="ComfyUI's H3 video VAE, or diffusers' folder of it")
+    add("--audio-vae", type=path, metavar="PATH", help="the audio VAE; without it the video is silent")
+    add("-o", "--output", type=path, required=True, metavar="FILE", help="the .mp4, .mov or .mkv to write")
+    add("--format", type=str.lower, choices=ENCODINGS, help="default: h264 for .mp4, prores for .mov, else lossless")
+    add("--crf", type=float, default=CRF, help=f"for h264 and h265: lower is better and larger (default: {CRF})")
+    add("--overlap-frames", type=int, default=0, metavar="N", help="frames that each later segment repeats, to drop")
+    add("--allow-gaps", action="store_true", help="join the files although a segment between them is missing")
+    add("--device", help="cpu or cuda:N (default: the first GPU, if there is one)")
 
 
 def add_plan(plan: argparse.ArgumentParser) -> None:
@@ -111,16 +139,16 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--error", action="store_true", help="also compare each result with a float32 run")
     bench.add_argument("--json", type=path, metavar="FILE", help="also write the results to this file")
 
-    inspect = commands.add_parser("inspect", help="check a saved latent and show what it holds")
+    inspect = commands.add_parser("inspect", help="check saved latents and show what they hold")
     inspect.add_argument("--json", action="store_true", help="print JSON, with the graph that made the latent")
+    inspect.add_argument(
+        "file", type=path, nargs="+", action=Expand, metavar="PATH", help="saved latents, or folders of them"
+    )
 
-    decode = commands.add_parser("decode", help="turn a saved latent into an MP4, without ComfyUI")
-    decode.add_argument("--vae", type=path, required=True, metavar="FILE", help="ComfyUI's H3 video VAE, fp16 or INT8")
-    decode.add_argument("--audio-vae", type=path, metavar="FILE", help="its audio VAE; without it the video is silent")
-    decode.add_argument("-o", "--output", type=path, required=True, metavar="FILE", help="the .mp4 to write or replace")
-    decode.add_argument("--device", help="cpu or cuda:N (default: the first GPU, if there is one)")
-    for command in (inspect, decode):
-        command.add_argument("file", type=path, metavar="FILE", help="a .h3latent or .h3pass1 file")
+    decode = commands.add_parser("decode", help="turn saved latents into one video file, without ComfyUI")
+    add_decode(decode)
+    for command in (demo, decode):
+        command.add_argument("--force", action="store_true", help="replace the output if it exists")
     return root
 
 

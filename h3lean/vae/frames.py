@@ -40,11 +40,11 @@ Deliver = Callable[[Tensor, int, Callable[[Tensor], Tensor]], None]
 
 
 @contextmanager
-def delivery(sink: Sink, device: torch.device) -> Iterator[Deliver]:
-    """At most one run of frames is under way. Runs that a repeated decode brings again are dropped."""
+def delivery(sink: Sink, device: torch.device, first_frame: int = 0) -> Iterator[Deliver]:
+    """At most one run of frames is under way. Frames that a repeated decode brings again are dropped."""
     side = torch.cuda.Stream(device) if device.type == "cuda" else None
     pending: Future[None] | None = None
-    delivered = 0
+    delivered = first_frame
 
     @torch.inference_mode()
     def write(frames: deque[Tensor], staging: Tensor, brightest: Tensor) -> None:
@@ -56,7 +56,8 @@ def delivery(sink: Sink, device: torch.device) -> Iterator[Deliver]:
 
     def deliver(run: Tensor, start: int, finish: Callable[[Tensor], Tensor]) -> None:
         nonlocal pending, delivered
-        if start < delivered:
+        run = run[:, :, max(0, delivered - start) :]
+        if not run.shape[2]:
             return
         if pending:
             pending.result()
@@ -68,7 +69,7 @@ def delivery(sink: Sink, device: torch.device) -> Iterator[Deliver]:
         else:
             frames = deque(frame.cpu() for frame in frames)
         pending = thread.submit(write, frames, staging, brightest)
-        delivered = start + run.shape[2]
+        delivered += run.shape[2]
 
     with ThreadPoolExecutor(1, "h3lean") as thread:
         yield deliver

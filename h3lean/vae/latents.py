@@ -1,11 +1,11 @@
-"""Telling H3's latents from others, before a VAE fails on them obscurely."""
+"""Telling H3's latents from others, before a VAE fails on them obscurely, and finding frames in them."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
 from ..errors import NonFiniteError, UnsupportedError
-from ..geometry import AUDIO_CHANNELS, VIDEO_CHANNELS
+from ..geometry import AUDIO_CHANNELS, FIRST_FRAMES, FRAME_STEP, LATENT_STEP, VIDEO_CHANNELS
 
 
 def kind_of(latent: Tensor) -> str | None:
@@ -14,10 +14,29 @@ def kind_of(latent: Tensor) -> str | None:
     return "audio" if latent.numel() and latent.ndim == 4 and latent.shape[1:3] == (AUDIO_CHANNELS, 2) else None
 
 
-def require_latent(latent: Tensor, kind: str) -> None:
+def require_latent(latent: Tensor, kind: str, finite: bool = True) -> None:
     found = kind_of(latent)
     if found != kind:
         what = f"H3's {found} latent. Connect the {found} VAE" if found else f"no H3 latent: it is {list(latent.shape)}"
         raise UnsupportedError(f"H3's {kind} VAE was given {what}.")
-    if not latent.isfinite().all():
+    if finite and not is_finite(latent):
         raise NonFiniteError(f"The {kind} latent holds NaN or infinity, so sampling failed before the decode.")
+
+
+def is_finite(latent: Tensor) -> bool:
+    """With no tensor of the latent's size, as `isfinite` would make."""
+    return bool(latent.amin().isfinite() and latent.amax().isfinite())
+
+
+def as_stereo(audio: Tensor | None) -> Tensor | None:
+    """diffusers' pipeline holds the two channels as a batch, `[2, 32, A]`. Anything else is left as it is."""
+    if isinstance(audio, Tensor) and audio.ndim == 3 and len(audio) % 2 == 0 and audio.shape[1] == AUDIO_CHANNELS:
+        return audio.unflatten(0, (-1, 2)).transpose(1, 2)
+    return audio
+
+
+def windows_from(video: Tensor, frame: int) -> tuple[Tensor, int]:
+    """The end of a latent that decodes to the same pixels from `frame` on, and that frame's number in it."""
+    # A window's first frames are blended with the window before it.
+    skipped = max(0, (frame - FIRST_FRAMES) // FRAME_STEP)
+    return video[:, :, skipped * LATENT_STEP :], frame - skipped * FRAME_STEP

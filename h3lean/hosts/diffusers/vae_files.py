@@ -1,4 +1,4 @@
-"""diffusers' H3 VAEs, made from the files that a ComfyUI user has."""
+"""diffusers' H3 VAEs, made from the files that a ComfyUI user has, or from diffusers' own folders."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ...errors import UnsupportedError
 from ...geometry import ROTATION, VAE_HEAD_DIM, spans
 from ...weights.formats import is_quantized, stack_rows
 
-Source = Path | Mapping[str, Any]  # a safetensors file, or its tensors
+Source = Path | Mapping[str, Any]  # a safetensors file or a folder, or a file's tensors
 
 MARKS = {"video": "decoder.transformer_blocks.0.scale1", "audio": "pre_block.attn.zero_k_bias"}
 RENAMES = {
@@ -35,6 +35,8 @@ RENAMES = {
 
 def load_video_vae(source: Source, device: torch.device | str, dtype: torch.dtype) -> Any:
     """What diffusers pins to float32 stays so. INT8 weights stay comfy-kitchen tensors."""
+    if pretrained := _from_folder(source, AutoencoderKLMiniMaxH3, "vae", dtype):
+        return pretrained.to(device)
     tensors = _read(source, "video")
 
     def count(pattern: str) -> int:
@@ -58,6 +60,8 @@ def load_video_vae(source: Source, device: torch.device | str, dtype: torch.dtyp
 
 def load_audio_vae(source: Source, device: torch.device | str) -> Any:
     """Always in float32: less is audibly worse."""
+    if pretrained := _from_folder(source, AutoencoderKLMiniMaxH3Audio, "audio_vae", torch.float32):
+        return pretrained.to(device)
     tensors = _read(source, "audio")
     with torch.device("meta"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*weight_norm", FutureWarning)
@@ -71,6 +75,30 @@ def load_audio_vae(source: Source, device: torch.device | str) -> Any:
         if hasattr(module, "weight_g"):  # ComfyUI's file has these folded in
             nn.utils.remove_weight_norm(module)
     return _fill(vae, tensors, device, torch.float32)
+
+
+def _from_folder(source: Source, kind: Any, subfolder: str, dtype: torch.dtype) -> Any:
+    """From the VAE's folder, its weights file there, or the whole pipeline's folder. Otherwise None."""
+    if not isinstance(source, Path):
+        return None
+    folder = source.parent if source.name.startswith("diffusion_pytorch_model") else source
+    if (folder / subfolder).is_dir():
+        folder /= subfolder
+    if not folder.is_dir():
+        return None
+    try:
+        if (found := kind.load_config(folder, local_files_only=True).get("_class_name")) != kind.__name__:
+            raise ValueError(f"it holds {found}, not {kind.__name__}")
+        vae, loading = kind.from_pretrained(
+            folder, torch_dtype=dtype, use_safetensors=True, local_files_only=True, output_loading_info=True
+        )
+        if loading["missing_keys"]:
+            raise ValueError(f"it lacks {min(loading['missing_keys'])}")
+    except (OSError, ValueError) as error:
+        raise UnsupportedError(
+            f"{source} cannot be read as a safetensors file or as a VAE in diffusers' format: {error}"
+        ) from error
+    return vae
 
 
 class _Tensors(dict[str, Any]):

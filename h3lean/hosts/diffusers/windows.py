@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,11 +23,11 @@ def joined(vae: Any, latent: Tensor) -> Tensor:
     return torch.cat(list(runs(vae, latent)), dim=2)[:, :, : Clip.of_latent(*latent.shape[2:]).frames]
 
 
-def runs(vae: Any, latent: Tensor) -> Iterator[Tensor]:
+def runs(vae: Any, latent: Tensor, prepare: Callable[[Tensor], Tensor] = lambda window: window) -> Iterator[Tensor]:
     """17 frames at a time, and some beyond the clip's end. Unlike `vae.decode`, this takes clips of any length."""
     tail, skipped = None, vae.frame_pre_padding
     for start in range(0, count_windows(latent) * LATENT_STEP, LATENT_STEP):
-        window = vae._decode_clip(_padded(latent[:, :, start : start + WINDOW_LATENTS]))
+        window = vae._decode_clip(_padded(prepare(latent[:, :, start : start + WINDOW_LATENTS])))
         body = window[:, :, skipped : skipped + FRAME_STEP]
         yield body.clone() if tail is None else vae._blend(tail, body, vae.frame_overlap, dim=-3)
         tail = window[:, :, 2 * skipped + FRAME_STEP :].clone()

@@ -22,12 +22,14 @@ from ....units import MIB
 from ....vae.frames import Sink, TensorSink, delivery
 from ....vae.latents import require_latent
 from ....vae.recovery import Needs, Recovery
+from ....vae.sound import SOUND_WINDOW, in_windows
 from ...modules import replaced
 from ..checkpoints.rescue import rescued
 from ..display import show_on_running_node
 from .decoder import Window, allowance, block_arguments, lean_decoder
 from .encoder import fused_encoder
 from .frame_buffer import frame_buffer
+from .latent_windows import decode_from_anywhere
 from .memory import VaeHost
 from .system_memory import require_system_memory
 
@@ -129,6 +131,9 @@ def is_streaming(vae: Any) -> bool:
 @contextmanager
 def decoding(vae: Any, shape: Sequence[int], host_loads: bool = False) -> Iterator[Callable[..., Any]]:
     """Loads the VAE and yields its model's `decode`. Given a sink, that streams one clip into it."""
+    is_audio = kind_of(vae) == "audio"
+    if is_audio:
+        shape = (*shape[:-1], min(shape[-1], SOUND_WINDOW))
     model, host_decode, host = vae.first_stage_model, vae.first_stage_model.decode, VaeHost(vae, "decode")
     with management.cuda_device_context(vae.device), shown_by(show_on_running_node), ExitStack() as stack:
         trial = Recovery(host, Needs(TRIAL_BYTES), "Loading the VAE's kernels")
@@ -144,12 +149,18 @@ def decoding(vae: Any, shape: Sequence[int], host_loads: bool = False) -> Iterat
             stack.enter_context(lean.installed(model, "_adaptive_decode", recovery, block_arguments))
             stack.enter_context(replaced(model, "_adaptive_decode", Window.returned_by(model._adaptive_decode)))
 
-        def decode(latent: Tensor, sink: Sink | None = None, **options: Any) -> Any:
+        def decode(latent: Tensor, sink: Sink | None = None, first_frame: int = 0, **options: Any) -> Any:
             attempt = recovery.guard(host_decode, making_room=True)
+            if is_audio:
+                return in_windows(lambda window: attempt(window.to(vae.device, vae.vae_dtype), **options), latent)
             if sink is None:
                 return attempt(latent, **options)
-            with delivery(sink, vae.device) as deliver, frame_buffer(model, latent, recovery.guard(deliver)) as buffer:
-                return attempt(latent, output_buffer=buffer, **options)
+            with (
+                delivery(sink, vae.device, first_frame) as deliver,
+                frame_buffer(model, latent, recovery.guard(deliver)) as buffer,
+            ):
+                attempt = recovery.guard(decode_from_anywhere, making_room=True)
+                return attempt(vae, host_decode, latent, buffer, **options)
 
         yield decode
 

@@ -116,7 +116,7 @@ class H3LeanDecodeVideo(io.ComfyNode):
     def execute(cls, samples: dict[str, Any], vae: Any, audio_vae: Any = None, crf: float = 23.0) -> io.NodeOutput:
         from ..decoding.video import decode_to_file
 
-        return io.NodeOutput(InputImpl.VideoFromFile(str(decode_to_file(samples["samples"], vae, audio_vae, crf))))
+        return io.NodeOutput(InputImpl.VideoFromFile(decode_to_file(samples, vae, audio_vae, "h264", crf)))
 
 
 NODES = [H3LeanVAE, H3LeanBarrier, H3LeanDecodeVideo]
