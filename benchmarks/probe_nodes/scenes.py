@@ -40,7 +40,13 @@ class ProbeStill(Witness):
 
 
 class ProbeClock(Witness):
+    """Neither it nor what follows it is served from ComfyUI's cache."""
+
     INPUTS, RETURN_TYPES = (("samples", "LATENT"),), ("LATENT",)
+
+    @classmethod
+    def IS_CHANGED(cls, **_: Any) -> float:
+        return float("nan")
 
     def run(self, samples: dict[str, Any]) -> tuple[Any, ...]:
         logging.info("probe: clock %f", time.time())
