@@ -64,6 +64,10 @@ class Latent:
         return Clip.of_latent(*self.video.shape[2:])
 
     @property
+    def written_label(self) -> int:
+        return self.label or (self.clip.frames if self.has_picture else 0)
+
+    @property
     def tensors(self) -> dict[str, Tensor]:
         parts = {name: getattr(self, part) for part, name in TENSORS.items() if part != "video" or self.has_picture}
         return {name: tensor for name, tensor in parts.items() if tensor is not None}
@@ -83,8 +87,7 @@ def save(path: str | os.PathLike[str], latent: Latent, keep_as: Path | None = No
     with explained(f"{path} was not saved"):
         check(latent)
         tensors = latent.tensors
-        frames = latent.label or (latent.clip.frames if latent.has_picture else 0)
-        numbers = {MARK: VERSION, "segment_index": latent.segment, "frames": frames}
+        numbers = {MARK: VERSION, "segment_index": latent.segment, "frames": latent.written_label}
         tensors.update({name: torch.tensor([number], dtype=torch.int32) for name, number in numbers.items()})
         extras = tree.pack(latent.extras, tensors)
     saved = datetime.now(timezone.utc).isoformat(timespec="seconds")

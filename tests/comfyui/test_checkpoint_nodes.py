@@ -1,14 +1,18 @@
 """Saving, loading and checkpoints in a real server."""
 
+import asyncio
 import os
 import re
 import shutil
+import time
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 from support import miniature
 
 import h3lean
@@ -17,6 +21,7 @@ from h3lean.bench import synthetic, synthetic_vae
 
 SIZE = {"width": 64, "height": 32, "length": 5}
 HIT, STORED = "Read from disk.", "Computed and stored."
+ENTRIES = "user/__cache/h3lean/*.h3cache"
 
 
 def write_lora(base, name, scale=1.0):
@@ -61,6 +66,10 @@ class Run:
 
     @property
     def said(self):
+        return self.text.partition("\n")[0]
+
+    @property
+    def text(self):
         return " ".join(each["text"][0] for each in self.outputs.values() if "text" in each)
 
 
@@ -73,11 +82,11 @@ def run(server, graph):
     return Run(outputs, re.findall(r"probe: ([a-z ]+)", log) + ["model loaded"] * log.count("model weight dtype"))
 
 
-def sampled(graph, seed, text="a cat", strength=1.0, lora="lora", model="mini", slot=0, latent=None):
+def sampled(graph, seed, text="a cat", strength=1.0, lora="lora", model="mini", slot=0, latent=None, lean=None):
     add = graph.add
     model = add("UNETLoader", unet_name=f"{model}.safetensors", weight_dtype="default")
     model = add("LoraLoaderModelOnly", model=model, lora_name=f"{lora}.safetensors", strength_model=strength)
-    model = add("ProbeSteps", model=model)
+    model = add("ProbeSteps", model=add("H3LeanModel", model=model, attention="auto", **lean) if lean else model)
     conditioning = add("CLIPTextEncode", clip=add("ProbeCLIP"), text=text)
     node, _ = add(
         "SamplerCustomAdvanced",
@@ -161,7 +170,7 @@ def test_after_a_restart_nothing_above_runs_or_loads_unless_flags_or_code_change
         assert run(server, graphs[2]).digest != first[2].digest
     with serve(comfyui, tmp_path, "--cache-classic", "--use-split-cross-attention") as server:
         before = run(server, graphs[0])
-        assert before.said == STORED
+        assert "the launch flag --use-split-cross-attention, from False to True" in before.text
         write_lora(tmp_path, "lora", 2.0)
         assert run(server, graphs[0]).digest != before.digest
     with serve(comfyui, tmp_path) as server:
@@ -169,12 +178,55 @@ def test_after_a_restart_nothing_above_runs_or_loads_unless_flags_or_code_change
         assert "probe was updated after ComfyUI started" in run(server, sampling(1)).said
 
 
-@pytest.mark.parametrize("change", [{"seed": 11}, {"text": "a cow"}, {"strength": 0.5}, {"slot": 1}])
-def test_any_change_above_misses(server, change):
-    assert run(server, sampling(10)).said in (STORED, HIT)
-    changed = run(server, sampling(**{"seed": 10, **change}))
-    assert changed.said == STORED
-    assert changed.digest == run(server, sampling(**{"seed": 10, **change}, checkpoint=False)).digest
+@pytest.mark.parametrize(
+    ("seed", "change", "told"),
+    [
+        (10, {"seed": 11}, "noise_seed of RandomNoise (node 5), from 10 to 11"),
+        (12, {"text": "a cow " * 9}, "text of CLIPTextEncode (node 4)"),
+        (13, {"strength": 0.5}, "strength_model of LoraLoaderModelOnly (node 1), from 1.0 to 0.5"),
+        (14, {"slot": 1}, "value of H3LeanCheckpoint (node 11)"),
+    ],
+)
+def test_any_change_above_misses_and_is_named(server, seed, change, told):
+    assert run(server, sampling(seed)).said == STORED
+    changed = run(server, sampling(**{"seed": seed, **change}))
+    assert changed.text == f"{STORED}\nChanged since it last stored: {told}."
+    assert changed.digest == run(server, sampling(**{"seed": seed, **change}, checkpoint=False)).digest
+
+
+def test_memory_counts_for_float_weights(server):
+    run(server, sampling(15, lean={"memory": "auto"}))
+    assert run(server, sampling(15, lean={"memory": "auto", "budget_gib": 0.0})).said == HIT
+    changed = run(server, sampling(15, lean={"memory": "lowest"}))
+    assert "memory in the model of SamplerCustomAdvanced (node 11), from auto to lowest" in changed.text
+
+
+def test_a_deep_graph(server):
+    graph = Graph()
+    value = graph.add("EmptyMiniMaxH3LatentAV", **SIZE)
+    for _ in range(300):
+        value = graph.add("LatentBatchSeedBehavior", samples=value, seed_behavior="fixed")
+    saved = graph.add("H3LeanSaveLatent", samples=value, filename_prefix="deep", segment_index=1)
+    assert STORED in run(server, ended(graph, saved)).text
+
+
+def test_a_chain_of_checkpoints_reads_each_file_once(base, monkeypatch):
+    from comfy_execution.graph import DynamicPrompt
+
+    from h3lean.hosts.comfyui.checkpoints import checkpoint, named_files
+    from h3lean.hosts.comfyui.nodes.checkpoints import H3LeanCheckpoint
+
+    read, graph = [], Graph()
+    monkeypatch.setattr("folder_paths.input_directory", str(base / "input"))
+    monkeypatch.setattr(named_files, "_file_identity", read.append)
+    monkeypatch.setitem(import_module("nodes").NODE_CLASS_MAPPINGS, "H3LeanCheckpoint", H3LeanCheckpoint)
+    value = graph.add("EmptyLatentImage")
+    for shot in range(8):
+        write_image(base, f"shot{shot}.png", "red")
+        masked = graph.add("SetLatentNoiseMask", samples=value, mask=graph.add("LoadImage", image=f"shot{shot}.png"))
+        value = graph.add("H3LeanCheckpoint", f"shot{shot}", value=masked)
+    prompt = DynamicPrompt(graph)
+    assert len({asyncio.run(checkpoint.fingerprint(prompt, f"shot{shot}")) for shot in range(8)}) == len(read) == 8
 
 
 def test_an_unchanged_graph_runs_nothing_below_either(server):
@@ -244,13 +296,14 @@ def test_a_new_take_runs_again_and_is_kept(server):
 
 
 def test_a_damaged_entry_is_a_miss(server, base):
-    before = set(base.rglob("*.h3cache"))
+    before = set(base.glob(ENTRIES))
     first = run(server, sampling(70))
-    [entry] = set(base.rglob("*.h3cache")) - before
+    [entry] = set(base.glob(ENTRIES)) - before
     entry.write_bytes(entry.read_bytes()[:-4] + b"\0\0\0\0")
     forget(server)
     again = run(server, sampling(70))
     assert (again.said, again.digest) == (STORED, first.digest)
+    assert "gone or damaged" in again.text
 
 
 def scaling(kind, **widgets):
@@ -330,7 +383,7 @@ def test_the_limit_evicts_no_saved_file(server, base):
     run(server, saving(100, "precious"))
     for seed in (101, 102, 103):
         assert run(server, sampling(seed, widgets={"limit_gib": 10_000 / 2**30})).said == STORED
-    assert 0 < sum(path.stat().st_size for path in base.rglob("*.h3cache")) <= 10_000
+    assert 0 < sum(path.stat().st_size for path in base.glob(ENTRIES)) <= 10_000
     assert run(server, loading("precious")).digest
 
 
@@ -388,8 +441,87 @@ def test_a_failed_decode_leaves_the_whole_latent(server, node):
     assert run(server, loading(prefix)).digest == run(server, sampling(160, checkpoint=False)).digest
 
 
-def test_a_list_does_not_overwrite_itself(server):
+def digests_under(server, base, folder):
+    names = [path.relative_to(base / "output").as_posix() for path in (base / "output" / folder).rglob("*.h3latent")]
+    return sorted(run(server, loading(name)).digest for name in names)
+
+
+def test_a_list_does_not_overwrite_itself(server, base):
     graph = Graph()
-    items = {f"inputs.input{index}": sampled(graph, 150 + index) for index in range(2)}
-    graph.add("H3LeanSaveLatent", samples=graph.add("CreateList", **items), filename_prefix="list", segment_index=1)
-    assert "its own segment_index" in server.run(graph)["failed"]
+    items = {f"inputs.input{index}": sampled(graph, 150 + index) for index in range(3)}
+    graph.add("H3LeanSaveLatent", samples=graph.add("CreateList", **items), filename_prefix="list/a", segment_index=1)
+    run(server, graph)
+    assert len(set(digests_under(server, base, "list"))) == 3
+
+
+def test_what_a_save_displaces_is_named_and_kept_once(server, base):
+    first, second, *_ = (run(server, saving(seed, "seeds/H3", 2)) for seed in (170, 171, 170, 171))
+    assert first.text == "Saved seeds/H3_0002.h3latent"
+    loaded = run(server, loading(second.text.partition(" kept as ")[2]))
+    assert loaded.digest == first.digest
+    assert "\n64x32, 5 frames (0.2 s), with sound, seed 170, saved 20" in loaded.text
+    assert run(server, loading("seeds/H3", 2)).digest == second.digest
+    assert digests_under(server, base, "seeds/earlier") == sorted([first.digest, second.digest])
+
+
+def test_two_saves_of_one_name_keep_both_and_do_not_run_again(server, base):
+    def save(samples):
+        return graph.add("H3LeanSaveLatent", samples=samples, filename_prefix="twice/H3", segment_index=1)
+
+    graph = Graph()
+    refined = run(server, ended(graph, save(sampled(graph, 181, latent=save(sampled(graph, 180)))), checkpoint=False))
+    assert run(server, graph).work == []
+    assert run(server, loading("twice/H3")).digest == refined.digest
+    assert len(set(digests_under(server, base, "twice"))) == 2
+
+
+def test_tokens_name_the_file_and_do_not_make_the_node_run_again(server, base):
+    graph = saving(190, "%date:yyyy%/%RandomNoise.noise_seed% %width% %hour%%minute%%second%")
+    assert re.fullmatch(r"Saved 2\d{3}/190 64 \d{6}_0001.h3latent", run(server, graph).text)
+    time.sleep(1)
+    assert run(server, graph).work == []
+
+
+def test_a_target_that_cannot_be_written_is_refused_before_sampling_or_else_rescued(server, base):
+    (base / "output" / "taken_0001.h3latent").mkdir(parents=True)
+    (base / "output" / "notes").touch()
+    assert "prompt_outputs_failed_validation" in server.run(saving(200, "notes/H3"))["failed"]
+    prefix = re.search(r"filename_prefix (\S+),", server.run(saving(200, "taken"))["failed"])[1]
+    assert run(server, loading(prefix)).digest == run(server, sampling(200, checkpoint=False)).digest
+
+
+@pytest.mark.parametrize("tidied", [True, False])
+def test_a_checkpoint_below_a_file_that_the_same_prompt_writes(server, base, tidied):
+    def reloading(checkpoint):
+        loaded = graph.add("H3LeanLoadLatent", filename_prefix=f"{tidied}/a", segment_index=1, expected_frames=0)
+        return ended(graph, sampled(graph, 210, latent=loaded), checkpoint)
+
+    run(server, saving(211, f"{tidied}/a"))
+    for seed in (212, 213):
+        if tidied:
+            shutil.rmtree(base / "output" / "True")
+        graph = saving(seed, f"{tidied}/a")
+        cause = "not there yet" if tidied else "changed during the run"
+        assert re.search(f"not stored: .*{cause}", run(server, reloading(True)).text)
+    graph = Graph()
+    assert run(server, reloading(True)).digest == run(server, reloading(False)).digest
+
+
+@pytest.mark.parametrize("source", ["PrimitiveString", "StringTrim"])
+def test_a_name_that_comes_over_a_link_follows_its_file(server, source):
+    graph = loading(["name", 0])
+    graph.add(
+        source, "name", **({"value": "linked"} if "Primitive" in source else {"string": "linked", "mode": "Both"})
+    )
+    for seed in (220, 221):
+        expected = run(server, saving(seed, "linked")).digest
+        assert run(server, graph).digest == expected
+    assert (run(server, graph).work == []) == (source == "PrimitiveString")
+
+
+def test_another_packs_pair_loads_from_the_input_folder(server, base):
+    expected = run(server, saving(230, "pair")).digest
+    latent = h3lean.load_latent(base / "output" / "pair_0001.h3latent")
+    save_file({"video": latent.video, "audio": latent.audio}, base / "input" / "pair.safetensors")
+    for name in ("pair.safetensors [input]", "input/pair.safetensors", str(base / "input" / "pair.safetensors")):
+        assert run(server, loading(name, 7)).digest == expected

@@ -1,4 +1,6 @@
 import os
+import threading
+import time
 
 import pytest
 
@@ -6,13 +8,31 @@ from h3lean import CheckpointError
 
 
 @pytest.fixture
-def identity(tmp_path, monkeypatch):
+def named_files(tmp_path, monkeypatch):
+    import folder_paths
+
     from h3lean.hosts.comfyui.checkpoints import named_files
 
-    monkeypatch.setattr("folder_paths.input_directory", str(tmp_path))
+    models = {kind: ([str(tmp_path / each) for each in (kind, f"more {kind}")], {".pt"}) for kind in ("loras", "vae")}
+    monkeypatch.setattr(folder_paths, "folder_names_and_paths", {**models, "embeddings": ([], set())})
+    monkeypatch.setattr(folder_paths, "filename_list_cache", {})
+    monkeypatch.setattr(folder_paths, "input_directory", str(tmp_path))
     monkeypatch.setattr(named_files, "HASHED_WHOLE", 1 << 20)
-    (tmp_path / "shots").mkdir()
-    return lambda inputs: list(map(named_files.identity, named_files.references(inputs)))
+    for memory in ("_first_named", "_first_stamps"):
+        monkeypatch.setattr(named_files, memory, {})
+    for folder in ("shots", "loras", "more loras", "vae"):
+        (tmp_path / folder).mkdir()
+    return named_files
+
+
+@pytest.fixture
+def look(named_files):
+    return lambda inputs, kind="Other": list(map(named_files.Sighting.of, named_files.references(kind, inputs)))
+
+
+@pytest.fixture
+def identity(look):
+    return lambda *arguments: [each.identity for each in look(*arguments)]
 
 
 @pytest.mark.parametrize(
@@ -59,3 +79,51 @@ def test_a_folder_past_the_limit_is_refused(identity, tmp_path, monkeypatch):
         (tmp_path / "shots" / name).touch()
     with pytest.raises(CheckpointError, match="more than 1 entries"):
         identity({"folder": "shots"})
+
+
+@pytest.mark.parametrize("name", ["a.pt", " a.pt", '"a.pt', "b\\a.pt", "/a.pt", "../a.pt", "gone/../a.pt"])
+@pytest.mark.parametrize("kind", ["LoraLoader", "Other"])
+def test_the_file_that_comfyui_would_open_counts(look, tmp_path, name, kind):
+    import folder_paths
+
+    path = tmp_path / "loras" / name.rpartition("/")[2]
+    path.write_text("old")
+    assert path.samefile(folder_paths.get_full_path("loras", name))
+    [old] = look({"lora_name": name}, kind)
+    path.write_text("newer")
+    [new] = look({"lora_name": name}, kind)
+    assert old.identity != new.identity and new.replaced and not old.still_holds()
+
+
+def test_namesakes_that_comfyui_would_not_open_do_not_count(identity, tmp_path):
+    for folder in ("loras", "more loras", "vae", "."):
+        (tmp_path / folder / "a.pt").write_text(folder)
+    (tmp_path / "vae" / "b.pt").touch()
+    before = identity({"lora_name": "a.pt"}, "LoraLoader")
+    for folder in ("more loras", "vae", "."):
+        (tmp_path / folder / "a.pt").write_text("changed")
+    assert identity({"lora_name": "a.pt"}, "LoraLoader") == before
+
+
+def test_a_prompt_is_watched_without_the_disk_and_changes_are_noticed(named_files, look, tmp_path, monkeypatch):
+    inputs, threads, stat = {"folder": "shots", "name": "a.pt"}, [], os.stat
+    for name in ("shots/first", "loras/a.pt", "loras/older"):
+        (tmp_path / name).write_text(name)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            os, "stat", lambda *args, **kwargs: threads.append(threading.get_ident()) or stat(*args, **kwargs)
+        )
+        named_files.watch([{"class_type": "Other", "inputs": inputs}])
+        while not named_files._first_stamps:
+            time.sleep(0.01)
+    assert threads and threading.get_ident() not in threads
+    time.sleep(0.02)  # the disk's clock is coarse
+    (tmp_path / "shots" / "first").unlink()
+    (tmp_path / "loras" / "older").replace(tmp_path / "loras" / "a.pt")
+    assert [each.replaced for each in look(inputs)] == [True, True]
+
+
+def test_a_folder_that_was_left_alone_is_not_replaced(named_files, look, tmp_path):
+    (tmp_path / "shots" / "first").touch()
+    named_files.watch([{"class_type": "Other", "inputs": {"folder": "shots"}}])
+    assert not look({"folder": "shots"})[0].replaced

@@ -31,16 +31,22 @@ HARMLESS = {
 
 
 @functools.cache
-def describe() -> list[Any]:
+def describe() -> dict[str, Any]:
+    """Under names that a user can be told."""
     flags = {
-        name: sorted(map(str, value)) if isinstance(value, set) else str(value)
+        f"the launch flag --{name.replace('_', '-')}": sorted(map(str, value)) if isinstance(value, set) else str(value)
         for name, value in vars(args).items()
         if HARMLESS.isdisjoint(name.split("_")) and not name.startswith("cache_")
     }
     device = comfy.model_management.get_torch_device()
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    code = [_sources(place) for place in (OURS, HOST / "comfy", *CORE_NODES)]
-    return [flags, card, torch.__version__, importlib.metadata.version("comfy-kitchen"), code]
+    return {
+        **flags,
+        "the card": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "torch": str(torch.__version__),
+        "comfy-kitchen": importlib.metadata.version("comfy-kitchen"),
+        "h3lean's code": _sources(OURS),
+        "ComfyUI's code": [_sources(place) for place in (HOST / "comfy", *CORE_NODES)],
+    }
 
 
 @functools.cache

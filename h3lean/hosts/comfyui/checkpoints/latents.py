@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import folder_paths
+from comfy.cli_args import args
 from comfy.nested_tensor import NestedTensor
+from comfy_execution.utils import get_executing_context
 from comfyui_version import __version__
 
 from ....errors import CheckpointError
+from ....store import container, names, tree
 from ....store import latent as store
-from ....store import names, tree
+from .graph import ancestry, running_graph
 
 
 def output_folder() -> Path:
@@ -54,15 +58,20 @@ def to_host(latent: store.Latent) -> dict[str, Any]:
     return samples
 
 
-def save(path: Path, latent: store.Latent, **origin: Any) -> None:
-    store.save(path, replace(latent, origin={**latent.origin, **origin}))
+def with_origin(latent: store.Latent, **facts: Any) -> store.Latent:
+    """With the graph above the running node too, unless it is too long or the user keeps graphs out of files."""
+    if (running := get_executing_context()) and not args.disable_metadata:
+        text = json.dumps(ancestry(running_graph(), running.node_id), default=str)
+        if len(text) < container.RECORD_LIMIT // 2:
+            facts["graph"] = json.loads(text)
+    return replace(latent, origin={**latent.origin, **facts})
 
 
 def place_of(name: str) -> tuple[Path, str]:
     """The folder that a prefix, name or path is in, and the rest. Only the output and input folders are open."""
     output, inputs = output_folder(), Path(folder_paths.get_input_directory())
+    text = names.tidied(name)
     for root, label in ((output, "output"), (inputs, "input")):
-        text = names.tidied(name)
         if text.endswith(f" [{label}]") or names.within(root, text):
             return root, text.removesuffix(f" [{label}]")
         if text.startswith(f"{label}/") and not (output / label).exists():  # as seen from ComfyUI's folder

@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 import logging
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-import folder_paths
 from comfy_api.latest import io, ui
-from comfy_execution.progress import get_progress_state
+from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
 from ....errors import CheckpointError
-from ....files import stamp
 from ....store import names
 from ..checkpoints import named_files
+from ..checkpoints.graph import CHECKPOINT, running_graph
 
-ALWAYS = float("nan")
 
-
-def _file_inputs() -> list[Any]:
+def _file_inputs(prefix_tooltip: str) -> list[Any]:
     return [
-        io.String.Input(
-            "filename_prefix",
-            default=names.OURS.default,
-            tooltip="The start of the file's name, under ComfyUI's output folder. It may include subfolders.",
-        ),
+        io.String.Input("filename_prefix", default=names.OURS.default, tooltip=prefix_tooltip),
         io.Int.Input(
             "segment_index",
             default=1,
@@ -36,24 +29,24 @@ def _file_inputs() -> list[Any]:
     ]
 
 
-def _check_prefix(prefix: Any) -> bool | str:
+def _check_prefix(prefix: Any, check: Callable[[str], Any]) -> bool | str:
     try:
         if prefix is not None:  # otherwise it is computed
-            names.path_of(Path(folder_paths.get_output_directory()), str(prefix), 1)
+            check(str(prefix))
     except CheckpointError as error:
         return str(error)
     return True
 
 
-def _running_graph() -> Any:
-    """ComfyUI gives `fingerprint_inputs` no graph among the hidden inputs."""
-    return get_progress_state().dynprompt
+def _running() -> tuple[Any, str]:
+    return running_graph(), get_executing_context().node_id
 
 
-def _report(node_id: str, text: str) -> Any:
+def _report(text: str) -> Any:
     from ..display import show_on_running_node
 
-    logging.getLogger("h3lean").info("h3lean: node %s: %s", _running_graph().get_display_node_id(node_id), text)
+    graph, node_id = _running()
+    logging.getLogger("h3lean").info("h3lean: node %s: %s", graph.get_display_node_id(node_id), text)
     show_on_running_node(text)
     return ui.PreviewText(text)
 
@@ -66,13 +59,16 @@ class H3LeanSaveLatent(io.ComfyNode):
             node_id="H3LeanSaveLatent",
             display_name="H3 Lean Save Latent",
             category="h3lean",
-            description="Saves an H3 latent with its audio and noise masks, replacing that segment's file, "
-            "and passes it on.",
+            description="Saves an H3 latent with its audio and noise masks, and passes it on. "
+            "A file that had the name before is kept in the subfolder earlier.",
             search_aliases=["save av latent", "pass 1 checkpoint", "一采检查点"],
             is_output_node=True,
             inputs=[
                 io.Latent.Input("samples", tooltip="An H3 audio-video latent."),
-                *_file_inputs(),
+                *_file_inputs(
+                    "The start of the file's name, under ComfyUI's output folder. It may include subfolders, "
+                    "and tokens such as %date:yyyy-MM-dd% or %KSampler.seed%."
+                ),
                 io.Int.Input(
                     "frames",
                     default=0,
@@ -89,23 +85,19 @@ class H3LeanSaveLatent(io.ComfyNode):
                 ),
             ],
             outputs=[io.Latent.Output(tooltip="The same latent.")],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
     def validate_inputs(cls, filename_prefix: Any) -> bool | str:
-        return _check_prefix(filename_prefix)
-
-    @classmethod
-    async def fingerprint_inputs(
-        cls, filename_prefix: Any, segment_index: Any, frames: Any = 0, myang_name: Any = False, **_: Any
-    ) -> Any:
         from ..checkpoints import saving
 
-        if None in (filename_prefix, segment_index, frames, myang_name):
-            return ALWAYS
-        path = saving.path_of(filename_prefix, segment_index, myang_name)
-        return await saving.fingerprint(_running_graph(), path, frames)
+        return _check_prefix(filename_prefix, saving.require_writable)
+
+    @classmethod
+    async def fingerprint_inputs(cls, **_: Any) -> str:
+        from ..checkpoints import saving
+
+        return await saving.fingerprint(*_running())
 
     @classmethod
     def execute(
@@ -113,8 +105,8 @@ class H3LeanSaveLatent(io.ComfyNode):
     ) -> io.NodeOutput:
         from ..checkpoints import saving
 
-        path = saving.save(_running_graph(), samples, filename_prefix, segment_index, frames, myang_name)
-        return io.NodeOutput(samples, ui=_report(cls.hidden.unique_id, f"Saved {path}"))
+        text = saving.save(*_running(), samples, filename_prefix, segment_index, frames, myang_name)
+        return io.NodeOutput(samples, ui=_report(text))
 
 
 class H3LeanLoadLatent(io.ComfyNode):
@@ -124,10 +116,13 @@ class H3LeanLoadLatent(io.ComfyNode):
             node_id="H3LeanLoadLatent",
             display_name="H3 Lean Load Latent",
             category="h3lean",
-            description="Loads a latent that H3 Lean Save Latent, a failed decode or the Myang pack saved.",
+            description="Loads an H3 latent that H3 Lean Save Latent, a failed decode, ComfyUI or another pack saved.",
             search_aliases=["load av latent", "pass 1 checkpoint", "一采检查点"],
             inputs=[
-                *_file_inputs(),
+                *_file_inputs(
+                    "The prefix that the latent was saved with. Or paste a file's name or path, in ComfyUI's output "
+                    "or input folder; segment_index is then not used."
+                ),
                 io.Int.Input(
                     "expected_frames",
                     default=0,
@@ -141,22 +136,22 @@ class H3LeanLoadLatent(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls, filename_prefix: Any) -> bool | str:
-        return _check_prefix(filename_prefix)
+        from ..checkpoints import loading
+
+        return _check_prefix(filename_prefix, loading.state_of)
 
     @classmethod
-    def fingerprint_inputs(cls, filename_prefix: Any, segment_index: Any, **_: Any) -> Any:
-        if None in (filename_prefix, segment_index):
-            return ALWAYS
-        from ..checkpoints import latents
+    def fingerprint_inputs(cls, **_: Any) -> Any:
+        from ..checkpoints import loading
 
-        path = names.look_up(*latents.place_of(filename_prefix), segment_index)
-        return [str(path), stamp(path)] if path else ALWAYS
+        return loading.fingerprint(*_running())
 
     @classmethod
     def execute(cls, filename_prefix: str, segment_index: int, expected_frames: int) -> io.NodeOutput:
-        from ..checkpoints import latents
+        from ..checkpoints import loading
 
-        return io.NodeOutput(latents.load(filename_prefix, segment_index, expected_frames))
+        samples, text = loading.load(*_running(), filename_prefix, segment_index, expected_frames)
+        return io.NodeOutput(samples, ui=_report(text))
 
 
 class H3LeanCheckpoint(io.ComfyNode):
@@ -203,21 +198,24 @@ class H3LeanCheckpoint(io.ComfyNode):
                 ),
             ],
             outputs=[io.MatchType.Output(kind, display_name="value", tooltip="The same value.")],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
     async def fingerprint_inputs(cls, **_: Any) -> str:
         from ..checkpoints import checkpoint
 
-        return await checkpoint.fingerprint(_running_graph(), cls.hidden.unique_id)
+        return await checkpoint.fingerprint(*_running())
 
     @classmethod
     async def check_lazy_status(cls, take: int = 1, trust_other_packs: bool = False, **_: Any) -> list[str]:
         from ..checkpoints import checkpoint
+        from ..display import show_on_running_node
 
-        decision = await checkpoint.decide(_running_graph(), cls.hidden.unique_id, take, trust_other_packs)
-        return ["value"] if decision.stored is None and not decision.copies else []
+        decision = await checkpoint.decide(*_running(), take, trust_other_packs)
+        if decision.stored is not None or decision.copies:
+            return []
+        show_on_running_node(f"Computing. {decision.why_missed or ''}")
+        return ["value"]
 
     @classmethod
     async def execute(
@@ -225,11 +223,11 @@ class H3LeanCheckpoint(io.ComfyNode):
     ) -> io.NodeOutput:
         from ..checkpoints import checkpoint
 
-        graph, node_id = _running_graph(), cls.hidden.unique_id
+        graph, node_id = _running()
         if copies := (await checkpoint.decide(graph, node_id, take, trust_other_packs)).copies:
             return io.NodeOutput([list(copies)[-1], 0], expand=copies)
-        value, text = await checkpoint.finish(graph, node_id, value, take, trust_other_packs, limit_gib)
-        return io.NodeOutput(value, ui=_report(node_id, text))
+        value, text = await checkpoint.finish(graph, node_id, value, limit_gib)
+        return io.NodeOutput(value, ui=_report(text))
 
 
 def watch_prompts() -> None:
@@ -237,10 +235,9 @@ def watch_prompts() -> None:
 
     def on_prompt(request: dict[str, Any]) -> dict[str, Any]:
         graph = request.get("prompt", {}).values()
-        has_checkpoint = any(node.get("class_type") == "H3LeanCheckpoint" for node in graph)
-        for node in graph:
-            named_files.watch(node.get("inputs", {}))
-            if has_checkpoint:  # a graph taken from an image's metadata still has the fingerprints of that day
+        named_files.watch(graph)
+        if any(node.get("class_type") == CHECKPOINT for node in graph):
+            for node in graph:  # one that was taken from an image's metadata still has the fingerprints of that day
                 node.pop("is_changed", None)
         return request
 
