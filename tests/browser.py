@@ -74,6 +74,17 @@ class Frontend:
             values,
         )
 
+    def set_on(self, title, link, **values):
+        """On the node that feeds that input of the node with that title."""
+        self.page.evaluate(
+            """([title, link, values]) => {
+                const node = app.graph.findNodeByTitle(title)
+                node.getInputNode(node.findInputSlot(link)).widgets
+                    .filter(widget => widget.name in values).forEach(widget => widget.value = values[widget.name])
+            }""",
+            [title, link, values],
+        )
+
     def run(self):
         """Presses Run. Returns the types of the nodes whose progress the page was told of."""
         self.page.evaluate(

@@ -1,14 +1,19 @@
 """The examples and other packs' workflows in the real frontend. Each test leaves a screenshot in its tmp_path."""
 
 import json
+import re
 
+import av
 import pytest
+import torch
 from browser import browsing
 from installed import EXAMPLES, REPOSITORY
-from support import frames_of
+from support import error, frames_of
 
 SMALL = {"width": 256, "height": 256, "length": 39, "steps": 3, "min_tokens": 0}
 MODEL_NODES = {"sparse_attention": "H3LeanSparse", "several_gpus": "H3LeanMultiGPU"}
+DRAFTS, FILM = ["draft_then_refine", "draft_then_learned_upscale"], "film_in_three_shots"
+TINY = {"width": 64, "height": 64, "length": 39, "steps": 1}
 REPORT, STAR7 = "$$node-text-preview", "MiniMaxH3ActivationChunkStar7"
 
 
@@ -40,7 +45,7 @@ def test_the_examples_are_offered_as_templates(frontend):
         assert frontend.page.request.get(f"{frontend.server.url}/api/workflow_templates/h3lean/{path.stem}.jpg").ok
 
 
-@pytest.mark.parametrize("name", [path.stem for path in EXAMPLES])
+@pytest.mark.parametrize("name", [path.stem for path in EXAMPLES if path.stem not in (*DRAFTS, FILM)])
 def test_an_example_runs_and_shows_its_report_and_progress(frontend, name):
     before, workflow = videos(frontend), example(name)
     frontend.open(workflow)
@@ -54,6 +59,64 @@ def test_an_example_runs_and_shows_its_report_and_progress(frontend, name):
     frontend.page.get_by_text("s a step").wait_for()
     saves = sum(node["type"] == "SaveVideo" for node in workflow["nodes"])
     assert [frames_of(path).shape for path in videos(frontend) - before] == [(39, 256, 256, 3)] * saves
+
+
+def sound_of(path):
+    with av.open(str(path)) as container:
+        return torch.cat([torch.from_numpy(frame.to_ndarray()) for frame in container.decode(audio=0)], 1)
+
+
+def run_afresh(frontend):
+    """With nothing in ComfyUI's memory, as after a restart. Returns the new videos and the log."""
+    frontend.server.request("/free", {"free_memory": True})
+    frontend.server.unload()
+    before, start = videos(frontend), frontend.server.log.stat().st_size
+    frontend.run()
+    return sorted(videos(frontend) - before), frontend.server.log.read_bytes()[start:].decode()
+
+
+@pytest.mark.parametrize("name", DRAFTS)
+def test_a_draft_is_refined_with_its_own_sound_and_made_once(frontend, name):
+    workflow = example(name)
+    learned = [node for node in workflow["nodes"] if "LatentUpscale" in node["type"]]
+    for node in learned:
+        node["mode"] = 4  # bypassed, for there is no miniature of that model
+    frontend.open(workflow)
+    if frontend.missing_nodes() == ["MiniMaxH3LatentUpscaleWithModel"]:
+        frontend.page.keyboard.press("Escape")
+        pytest.skip("this ComfyUI has no learned upscaler")
+    frontend.set_everywhere(**TINY, prompt=name)
+    (draft, refined), log = run_afresh(frontend)
+    assert "probe: encoder loaded" in log
+    assert frames_of(draft).shape == (39, 64, 64, 3)
+    assert frames_of(refined).shape == ((39, 64, 64, 3) if learned else (39, 128, 128, 3))
+    assert error(sound_of(refined), sound_of(draft)) < 0.05
+
+    frontend.set_on("Refine", "noise", noise_seed=7)
+    _, log = run_afresh(frontend)
+    assert "probe: encoder loaded" not in log
+    assert "Computed" not in log
+
+
+def test_a_film_resumes_at_the_first_shot_that_changed(frontend):
+    def sampled(log):
+        return len(re.findall("Computed and stored", log))
+
+    frontend.open(example(FILM))
+    assert frontend.missing_nodes() == []
+    frontend.set_everywhere(**TINY)
+    [first], log = run_afresh(frontend)
+    assert (len(frames_of(first)), sampled(log)) == (39 + 17 + 17, 3)
+
+    frontend.set_on("Shot 2", "noise", noise_seed=7)
+    [changed], log = run_afresh(frontend)
+    assert sampled(log) == 2
+    assert not torch.equal(frames_of(changed)[39:], frames_of(first)[39:])
+
+    frontend.set_on("Shot 2", "noise", noise_seed=2)
+    [back], log = run_afresh(frontend)
+    assert sampled(log) == 0
+    assert torch.equal(frames_of(back), frames_of(first))
 
 
 def with_node(node_id, values, **more):

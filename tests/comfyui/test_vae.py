@@ -64,6 +64,24 @@ def to_file(samples, vae, audio_vae=None, **options):
     return H3LeanDecodeVideo.execute(samples, vae, audio_vae, **options)[0]
 
 
+def last_frames(samples, vae, audio_vae=None, frames=1):
+    from h3lean.hosts.comfyui.nodes.films import H3LeanLastFrames
+
+    return H3LeanLastFrames.execute(samples, vae, audio_vae, frames).result
+
+
+def host_has(name):
+    """What later releases added to the VAE."""
+    from comfy.ldm.minimax import vae
+
+    return hasattr(vae, name) or hasattr(vae.MiniMaxH3VideoVAE, name)
+
+
+def stock_batches():
+    """Of one window of `SEVERAL_TILES`."""
+    return [3] if host_has("_decode_tile_row") else [1, 1, 1]
+
+
 def fail_at(monkeypatch, module, calls, failure=torch.OutOfMemoryError):
     """Fail those calls of a layer that every path runs, and list the batch sizes that it saw."""
     sizes, original = [], type(module).forward
@@ -98,7 +116,8 @@ def test_error_is_no_larger_than_stock(weights, kernels, caplog):
     with caplog.at_level("INFO"):
         assert error(lean(stock, kernels=kernels).decode(z), exact) < 1.05 * error(stock.decode(z), exact)
     hopper = DEVICE.type == "cuda" and torch.cuda.get_device_capability() == (9, 0) and kernels == "auto"
-    assert ("Hopper kernels" if hopper else "library kernels") in caplog.text
+    usual = "the host's own code" if host_has("_decode_tile_row") else "library kernels"
+    assert ("Hopper kernels" if hopper else usual) in caplog.text
 
 
 @pytest.mark.usefixtures("whole_windows")
@@ -113,7 +132,7 @@ def test_the_original_is_unchanged_and_copies_stay_lean(vae, monkeypatch):
         for each, was in zip(modules, before, strict=True)
     )
     vae.decode(randn(*SEVERAL_TILES))
-    assert sizes[2:] == [1] * 6
+    assert sizes[2:] == 2 * stock_batches()
 
 
 def test_a_window_is_freed_before_the_next_is_decoded(vae, monkeypatch):
@@ -214,10 +233,10 @@ def test_no_dropped_model_vanishes_during_a_decode_or_outlives_it(vae):
 def test_an_unknown_decoder_is_still_recovered(vae, monkeypatch):
     decoder, z = vae.first_stage_model.decoder, randn(*SEVERAL_TILES)
     expected = vae.decode(z)
-    sizes = fail_at(monkeypatch, decoder.norm_out, {5})
+    sizes = fail_at(monkeypatch, decoder.norm_out, {len(stock_batches()) + 1})
     with decoder.register_forward_hook(lambda *_: None):
         assert torch.equal(lean(vae).decode(z), expected)
-    assert sizes == [1] * 8
+    assert sizes == [*stock_batches(), stock_batches()[0], *stock_batches()]
 
 
 def test_a_patched_block_or_layer_still_counts(vae):
@@ -257,7 +276,7 @@ def test_the_fused_encoder_equals_stock(vae, frames, monkeypatch):
     monkeypatch.setattr(encoder.Platform, "why_no_triton_encoder", lambda _: None)
     pixels = randn(frames, 32, 64, 3).sigmoid().cpu()
     assert error(lean(vae).encode(pixels), vae.encode(pixels)) < 2e-3
-    assert len(calls) == 16
+    assert len(calls) == (0 if host_has("_fused_norm_pad") else 16)
 
 
 def test_the_fused_encoder_keeps_the_hosts_workaround_for_cudnn(monkeypatch):
@@ -370,6 +389,90 @@ def test_stills_batches_and_latents_without_audio(vae, audio_vae):
     both = to_file(latent(Clip(32, 32, 22), batch=2), vae, audio_vae).get_components()
     assert len(both.images) == 44
     assert both.audio["waveform"].shape[2] == pytest.approx(44 / 24 * 32000, abs=1024)
+
+
+def test_a_soundtrack_of_nan_leaves_a_silent_video(vae, audio_vae, caplog):
+    samples = latent(Clip(32, 32, 22))
+    expected = frames_of(to_file(samples, vae).get_stream_source())
+    samples["samples"].unbind()[1][0, 0, 0, 3] = torch.nan
+    video = to_file(samples, vae, audio_vae)
+    assert torch.equal(frames_of(video.get_stream_source()), expected)
+    assert not video.get_components().audio["waveform"].any()
+    assert "silent, because its audio latent holds NaN" in caplog.text
+
+
+def test_a_pair_may_come_as_a_list(vae, audio_vae):
+    samples = latent(Clip(32, 32, 5))
+    as_list = {"samples": list(samples["samples"].unbind())}
+    assert packets(to_file(as_list, vae, audio_vae).get_stream_source()) == packets(
+        to_file(samples, vae).get_stream_source()
+    )
+    assert torch.equal(last_frames(as_list, vae, audio_vae)[0], last_frames(samples, vae)[0])
+
+
+def test_a_temporary_file_lasts_while_any_video_names_it(vae):
+    trimmed = to_file(latent(Clip(32, 32, 22)), vae).as_trimmed(0, 0.5)
+    gc.collect()
+    path = Path(str(trimmed.get_stream_source()))
+    assert len(frames_of(path)) == 22
+    del trimmed
+    assert not path.exists()
+
+
+def test_the_nodes_offer_every_format():
+    from h3lean.hosts.comfyui.nodes.decoding import encoding_inputs
+    from h3lean.vae.encodings import ENCODINGS
+
+    assert encoding_inputs()[1].options == list(ENCODINGS)
+
+
+def test_only_our_videos_are_saved_as_they_are(vae):
+    from h3lean.hosts.comfyui.decoding.saving import save_video
+
+    with pytest.raises(UnsupportedError, match="Use Save Video"):
+        save_video(to_file(latent(Clip(32, 32, 22)), vae).as_trimmed(0, 0.5), "video/H3", None, None)
+
+
+@pytest.mark.parametrize("latents", [1, 2, 7, 9, 17, 21])
+def test_the_last_frames_are_a_whole_decodes_from_few_windows(vae, latents, monkeypatch):
+    z = randn(2, 24, latents, 2, 2).cpu()
+    whole = lean(vae).decode(z)[-1]
+    assert error(whole, vae.decode(z)[-1]) < 1e-4
+    for frames in {min(each, len(whole)) for each in (1, 5, 17, 18, 22, 35, 99)}:
+        images, audio = last_frames({"samples": z}, vae, frames=frames)
+        assert torch.equal(images, whole[-frames:])
+        assert audio is None
+    windows = fail_at(monkeypatch, vae.first_stage_model.decoder.norm_out, ())
+    last_frames({"samples": z}, vae)
+    assert len(windows) == 1
+    with pytest.raises(UnsupportedError, match=f"has only {len(whole)}"):
+        last_frames({"samples": z}, vae, frames=len(whole) + 1)
+
+
+def test_the_last_sound_lies_under_its_frames(vae, audio_vae):
+    samples = latent(Clip(32, 32, 56))  # whose sound ends 267 samples early
+    audio = last_frames(samples, vae, audio_vae, 5)[1]
+    whole = audio_vae.decode(samples["samples"].unbind()[1]).movedim(-1, 1)
+    assert (audio["sample_rate"], audio["waveform"].shape) == (32000, (1, 2, 6667))
+    assert error(audio["waveform"][..., :-267], whole[..., 68000:]) < 1e-3
+
+
+def test_long_sound_is_decoded_in_windows(audio_vae):
+    z, lengths = randn(1, 32, 2, 300), []
+    expected = audio_vae.decode(z)
+    with audio_vae.first_stage_model.decoder.register_forward_pre_hook(lambda _, x: lengths.append(x[0].shape[2])):
+        assert error(lean(audio_vae).decode(z), expected) < (1e-3 if DEVICE.type == "cuda" else 1e-5)
+    assert lengths == [224, 140]
+
+
+def test_a_long_latent_never_goes_to_the_card_whole(vae, monkeypatch):
+    samples, lengths, to = latent(Clip(32, 32, 56)), [], torch.Tensor.to
+    monkeypatch.setattr(
+        torch.Tensor, "to", lambda x, *args, **kwargs: lengths.append(x.shape[1:3]) or to(x, *args, **kwargs)
+    )
+    to_file(samples, vae)
+    assert (24, 7) in lengths
+    assert (24, 17) not in lengths
 
 
 def test_a_variant_that_cannot_stream_still_gives_a_file(vae, monkeypatch):

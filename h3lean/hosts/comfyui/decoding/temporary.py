@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import secrets
 import weakref
 from contextlib import suppress
@@ -11,13 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import folder_paths
+from comfy_api.latest import InputImpl
 from comfy_execution.utils import get_executing_context
 
-from ..checkpoints.upstream import ancestry
+from ..checkpoints.graph import ancestry, digest, running_graph
 
 
 class TemporaryName(str):
     """Its file goes when it does. A trimmed video holds the same name, and so keeps the file too."""
+
+
+class DecodedVideo(InputImpl.VideoFromFile):
+    """The whole of such a file. Trimming or cropping it gives a video of the host's own class."""
 
 
 @dataclass
@@ -39,10 +43,10 @@ def new_name(suffix: str) -> TemporaryName:
     return name
 
 
-def fingerprint(graph: Any, *other_inputs: Any) -> str:
+def fingerprint(*other_inputs: Any) -> str:
     """Steady while the node's inputs and files stay. None comes back, so ComfyUI never serves a removed file."""
     node_id = get_executing_context().node_id
-    inputs, kept = json.dumps([ancestry(graph, node_id), other_inputs], default=str), _kept.get(node_id)
+    inputs, kept = digest(ancestry(running_graph(), node_id), other_inputs), _kept.get(node_id)
     paths = [Path(name) for name in kept.names] if kept else []
     if not kept or kept.inputs != inputs or not all(path.is_file() for path in paths):
         for path in paths:

@@ -11,7 +11,7 @@ from comfy_api.latest._input_impl import video_types
 from torch import Tensor
 
 from ....errors import UnsupportedError
-from ....geometry import Clip
+from ....geometry import FPS, Clip
 from ....vae.encodings import ENCODINGS
 from ....vae.film import Decoders, Film, Segment
 from ....vae.frames import Sink, TensorSink
@@ -20,13 +20,13 @@ from ....vae.sound import SAMPLE_RATE, sound_between
 from ..checkpoints.latents import streams
 from ..checkpoints.rescue import rescued
 from ..display import show_on_running_node
-from . import temporary
 from .latent_windows import has_windows
 from .system_memory import require_system_memory
+from .temporary import DecodedVideo, new_name
 from .vae import decoding, is_streaming, kind_of, make_lean_vae
 
 
-def decode_to_file(samples: dict[str, Any], vae: Any, audio_vae: Any, format: str, crf: float) -> str:
+def decode_to_file(samples: dict[str, Any], vae: Any, audio_vae: Any, format: str, crf: float) -> DecodedVideo:
     """A batch plays in turn, as after VAE Decode. Without an audio latent or VAE, the file is silent."""
     video, audio = streams(samples["samples"])
     require_latent(video, "video")
@@ -35,13 +35,14 @@ def decode_to_file(samples: dict[str, Any], vae: Any, audio_vae: Any, format: st
         return film_to_file(film, vae, audio_vae, format, crf)
 
 
-def film_to_file(film: Film, vae: Any, audio_vae: Any, format: str, crf: float) -> str:
-    name = temporary.new_name(ENCODINGS[format].suffix)
+def film_to_file(film: Film, vae: Any, audio_vae: Any, format: str, crf: float) -> DecodedVideo:
+    name = new_name(ENCODINGS[format].suffix)
     # As Save Video encodes H.264: BT.709 in later releases, and BT.601 in 0.33.
     srgb = format != "h264" or hasattr(video_types, "set_video_color_properties")
-    if warnings := film.write(Path(name), _decoders(vae, audio_vae), format, crf, srgb):
-        show_on_running_node("\n".join(warnings))
-    return name
+    warnings = film.write(Path(name), _decoders(vae, audio_vae), format, crf, srgb)
+    joined = f" from {len(film.segments)} segments" if film.segments[1:] else ""
+    show_on_running_node("\n".join([f"{film.frames} frames{joined}, {film.frames / FPS:.1f} s.", *warnings]))
+    return DecodedVideo(name)
 
 
 def last_frames(samples: dict[str, Any], vae: Any, audio_vae: Any, frames: int) -> tuple[Tensor, dict[str, Any] | None]:

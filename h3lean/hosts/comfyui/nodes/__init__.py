@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
-from . import checkpoints, decoding, replaced, sampling
+from . import checkpoints, decoding, films, replaced, sampling
 
-NODES = [*sampling.NODES, *decoding.NODES, *checkpoints.NODES]
+NODES = [*sampling.NODES, *decoding.NODES, *films.NODES, *checkpoints.NODES]
 
 
 class H3LeanExtension(ComfyExtension):
     async def on_load(self) -> None:
         checkpoints.watch_prompts()
+        films.order_prompts()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [*NODES, *replaced.stand_ins()]

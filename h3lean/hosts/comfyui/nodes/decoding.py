@@ -6,13 +6,50 @@ import logging
 from typing import Any
 
 import comfy.model_management
-from comfy_api.latest import InputImpl, io, ui
+from comfy_api.latest import io, ui
 
 from ....settings import CHOICES
 
 
 def device_options() -> list[str]:
     return ["default", *(f"gpu:{index}" for index in range(len(comfy.model_management.get_all_torch_devices())))]
+
+
+def vae_inputs(audio_tooltip: str = "H3's audio VAE. Without it the video is silent.") -> list[Any]:
+    return [
+        io.Vae.Input("vae", tooltip="H3's video VAE. It needs no H3 Lean VAE, except to pin it to a card."),
+        io.Vae.Input("audio_vae", tooltip=audio_tooltip, optional=True),
+    ]
+
+
+def encoding_inputs() -> list[Any]:
+    return [
+        io.Float.Input(
+            "crf",
+            default=23.0,
+            min=0.0,
+            max=51.0,
+            step=1.0,
+            tooltip="The quality of H.264 and H.265: lower is better and larger.",
+            advanced=True,
+            optional=True,
+        ),
+        io.Combo.Input(
+            "format",
+            options=["h264", "h265", "prores", "lossless"],
+            default="h264",
+            tooltip="h264 plays everywhere. For editing: h265 has 10 bits, prores is ProRes 422 HQ, and lossless is "
+            "16-bit FFV1. Save those three with H3 Lean Save Video.",
+            optional=True,
+        ),
+    ]
+
+
+def video_output() -> Any:
+    return io.Video.Output(
+        tooltip="A video at 24 fps. H3 Lean Save Video keeps it as it is. Save Video does so only for H.264 in MP4, "
+        "with its settings on auto."
+    )
 
 
 class H3LeanVAE(io.ComfyNode):
@@ -92,31 +129,30 @@ class H3LeanDecodeVideo(io.ComfyNode):
             display_name="H3 Lean Decode Video",
             category="h3lean",
             description="Decodes picture and sound straight into a video file, in the same RAM for any length. "
-            "It replaces VAE Decode, VAE Decode Audio and Create Video. Connect it to Save Video.",
+            "It replaces VAE Decode, VAE Decode Audio and Create Video. "
+            "Connect it to Save Video or H3 Lean Save Video.",
             search_aliases=["minimax decode to file", "h3 decode mp4"],
             inputs=[
                 io.Latent.Input("samples", tooltip="An H3 latent, with or without audio."),
-                io.Vae.Input("vae", tooltip="H3's video VAE. It needs no H3 Lean VAE, except to pin it to a card."),
-                io.Vae.Input("audio_vae", tooltip="H3's audio VAE. Without it the video is silent.", optional=True),
-                io.Float.Input(
-                    "crf",
-                    default=23.0,
-                    min=0.0,
-                    max=51.0,
-                    step=1.0,
-                    tooltip="H.264 quality: lower is better and larger. Save Video's own default is 23.",
-                    advanced=True,
-                    optional=True,
-                ),
+                *vae_inputs(),
+                *encoding_inputs(),
             ],
-            outputs=[io.Video.Output(tooltip="An MP4 at 24 fps, which Save Video keeps without encoding it again.")],
+            outputs=[video_output()],
         )
 
     @classmethod
-    def execute(cls, samples: dict[str, Any], vae: Any, audio_vae: Any = None, crf: float = 23.0) -> io.NodeOutput:
+    def fingerprint_inputs(cls, **_: Any) -> str:
+        from ..decoding import temporary
+
+        return temporary.fingerprint()
+
+    @classmethod
+    def execute(
+        cls, samples: dict[str, Any], vae: Any, audio_vae: Any = None, crf: float = 23.0, format: str = "h264"
+    ) -> io.NodeOutput:
         from ..decoding.video import decode_to_file
 
-        return io.NodeOutput(InputImpl.VideoFromFile(decode_to_file(samples, vae, audio_vae, "h264", crf)))
+        return io.NodeOutput(decode_to_file(samples, vae, audio_vae, format, crf))
 
 
 NODES = [H3LeanVAE, H3LeanBarrier, H3LeanDecodeVideo]
