@@ -11,6 +11,7 @@ import json
 import os
 import platform
 import random
+import shutil
 import statistics
 import sys
 import tempfile
@@ -33,6 +34,7 @@ from .comfy_server import Graph, Server, serve, write_model
 CLIP = Clip(1344, 768, 362)
 ROUNDS = 21
 MODEL_BYTES = 20 * 10**9
+CHAINS = 10, 40
 
 
 def summary(milliseconds: list[float]) -> dict[str, float]:
@@ -115,6 +117,19 @@ def workflow(clip: Clip) -> Graph:
     return graph
 
 
+def chain(base: Path, length: int) -> Graph:
+    """Checkpoints in a row, as in a film. Each adds an image, and each one's value is asked for."""
+    graph = Graph()
+    value = graph.add("EmptyLatentImage", width=64, height=64, batch_size=1)
+    for shot in range(length):
+        shutil.copy(base / "input" / "first.png", base / "input" / f"{shot}.png")
+        image, _ = graph.add("LoadImage", image=f"{shot}.png")
+        masked = graph.add("SetLatentNoiseMask", samples=value, mask=[image, 1])
+        value = graph.add("H3LeanCheckpoint", "checkpoint" if shot == length - 1 else None, value=masked)
+        graph.add("ProbeSink", value=value)
+    return graph
+
+
 def hit(server: Server, graph: Graph) -> float:
     """Milliseconds for the whole prompt, by the server's own clock."""
     assert server.run(graph)["checkpoint"]["text"] == ["Read from disk."]
@@ -126,9 +141,10 @@ def hit(server: Server, graph: Graph) -> float:
 def hits(comfyui: Path, base: Path) -> dict[str, Any]:
     write_models(base)
     graphs = {str(clip): workflow(clip) for clip in (Clip(64, 64, 5), CLIP)}
+    graphs.update({f"chain of {length}": chain(base, length) for length in CHAINS})
     with serve(comfyui, base) as server:
         for graph in graphs.values():
-            assert server.run(graph)["checkpoint"]["text"] == ["Computed and stored."]
+            assert server.run(graph)["checkpoint"]["text"][0].startswith("Computed and stored.")
     with serve(comfyui, base, "--cache-none") as server:
         results: dict[str, Any] = {"first_after_a_restart_ms": hit(server, graphs["64x64x5"])}
         results.update({name: summary([hit(server, graph) for _ in range(ROUNDS)]) for name, graph in graphs.items()})

@@ -77,7 +77,8 @@ class Survey:
         """A node that runs after its file was written gives what the key does not say."""
         for each, found in self.above(node_id):
             node, fingerprint = self.graph.get_node(each), found.fingerprint
-            if fingerprint is not False and not environment.is_core(class_of(node)):  # core's are of named files
+            # A fingerprint may read a whole file, so it is taken again only where there are no stamps to go by.
+            if fingerprint is not False and not any(sighting.stamps for sighting in found.sightings):
                 anew = DynamicPrompt({each: {"class_type": node["class_type"], "inputs": node["inputs"]}})
                 fingerprint = await IsChangedCache("", anew, None).get(each)
             if fingerprint != found.fingerprint or not all(sighting.still_holds() for sighting in found.sightings):
