@@ -16,7 +16,6 @@ from .. import environment
 from . import doubts, plans
 from .doubts import is_foreign
 from .graph import CHECKPOINT, class_of, digest, from_the_top, links, widgets
-from .graph import ancestry as ancestry
 from .named_files import Reference, Sighting, references
 
 MODEL = "H3LeanModel"
