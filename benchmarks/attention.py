@@ -17,15 +17,12 @@ import torch
 from torch import Tensor
 
 from h3lean import Sparse
-from h3lean.backends.exact import exact_attention
-from h3lean.backends.int8 import int8_attention
 from h3lean.backends.interface import Attention
-from h3lean.backends.select import Platform
-from h3lean.backends.sparse import sparse_attention
+from h3lean.backends.select import Platform, exact_attention, int8_attention, sparse_attention
 from h3lean.bench.measure import print_table
 from h3lean.bench.synthetic import LOUD_CHANNELS, LOUD_GAINS, TEXT_TOKENS
 from h3lean.compare import relative_error
-from h3lean.geometry import Clip
+from h3lean.geometry import Clip, Layout
 
 HEADS = 56
 SUSTAIN_MS = 1800
@@ -52,11 +49,11 @@ def inputs(clip: Clip, kind: str) -> Tensor:
 
 
 def kernels(clip: Clip) -> dict[str, Attention]:
-    found, prefix = {}, TEXT_TOKENS + clip.audio_tokens
+    found, layout = {}, Layout.of_clip(clip, TEXT_TOKENS)
     for name, choice in (("library", "kitchen"), ("h3lean", "auto")):
         platform = Platform(torch.device("cuda", 0), torch.bfloat16, choice)
         found[f"exact, {name}"], found[f"int8, {name}"] = exact_attention(platform), int8_attention(platform)
-        found[f"sol, {name}"] = sparse_attention(Sparse(), platform, prefix + clip.video_tokens, [(0, prefix)])
+        found[f"sol, {name}"] = sparse_attention(Sparse(), platform, layout)
     return dict(sorted(found.items()))
 
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.scaling RESULTS.json
 
-Each share of the real schedule is timed with the card to itself. Its copies, with their real sizes and
+Each shard of the real schedule is timed with the card to itself. Its copies, with their real sizes and
 order, are then replayed on each kind of link. The middle blocks of four stand for the other 46.
 """
 
@@ -27,7 +27,7 @@ from h3lean.bench.in_diffusers import inputs, load, twin
 from h3lean.bench.measure import StepMeter
 from h3lean.bench.modes import MODES
 from h3lean.geometry import Clip
-from h3lean.parallel import cards, engine, probe
+from h3lean.parallel import cards, placement, probe
 from h3lean.parallel.schedule import ShardedSchedule
 from h3lean.sampling.schedule import Schedule
 from h3lean.settings import Settings
@@ -46,19 +46,19 @@ MEASURED = ["lean", "lowest", "kitchen-int8", "sol"]
 
 
 class Case:
-    """The model with one choice of settings, planned as if its shares were cards on `link`."""
+    """The model with one choice of settings, planned as if its shards were cards on `link`."""
 
     def __init__(self, model: Any, settings: Settings, link: Link = LINKS["PCIe 5"]) -> None:
         self.model, self.link = h3lean.optimize(twin(model), **vars(settings)), link
         self.arguments, self.blocks = inputs(model, CLIP, TEXT_TOKENS), self.model.transformer_blocks
         with mock.patch.object(cards, "link_between", lambda *_: link.gigabytes):
             self.step(blocks=1)
-        self.plan = self.model.h3lean.engine.plan
+        self.plan = self.model.h3lean.run.record.plan
         self.kind = ShardedSchedule if settings.devices != "disabled" else Schedule
 
     def step(self, blocks: int = BLOCKS) -> tuple[Any, float]:
         self.model.transformer_blocks, meter = self.blocks[:blocks], StepMeter(DEVICE)
-        with mock.patch.object(engine, "is_direct", lambda *_: not self.link.staged):
+        with mock.patch.object(placement, "is_direct", lambda *_: not self.link.staged):
             return meter(self.model, **self.arguments, return_dict=False), meter.seconds[0]
 
     @contextmanager
@@ -77,15 +77,15 @@ class Case:
     def timeline(self) -> Timeline:
         recorder, edges = Recorder(), iter(range(2 * BLOCKS))
         with (
-            mock.patch.object(engine, "LocalTransport", lambda devices, _: recorder.transport(devices)),
-            self.around_blocks(lambda: recorder.note("mark", MAIN, f"edge {next(edges)}")),
+            mock.patch.object(placement, "LocalTransport", lambda devices, _: recorder.transport(devices)),
+            self.around_blocks(lambda: recorder.note("event", MAIN, f"edge {next(edges)}")),
         ):
             self.step()
-        recorder.note("mark", MAIN, "end")
+        recorder.note("event", MAIN, "end")
         return recorder.timeline()
 
     def peaks(self) -> list[float]:
-        """GiB that each share allocates at most. Each has a stream of its own."""
+        """GiB that each shard allocates at most. Each has a stream of its own."""
         torch.cuda.memory._record_memory_history(context=None, stacks="python")
         self.step(blocks=1)
         events = torch.cuda.memory._snapshot()["device_traces"][0]
@@ -104,14 +104,14 @@ def step_seconds(timeline: Timeline, link: Link, queueing_ms: float = 0) -> floa
 
 
 def one_block(timeline: Timeline) -> dict[str, list[float]]:
-    first, last = (timeline.index(("mark", MAIN, f"edge {edge}")) for edge in (2, 2 * BLOCKS - 2))
+    first, last = (timeline.index(("event", MAIN, f"edge {edge}")) for edge in (2, 2 * BLOCKS - 2))
     work, sent = collections.Counter(), collections.Counter()
-    for kind, lane, *rest in timeline[first:last]:
-        if kind == "work" and lane:
-            work[lane[0]] += rest[0] / (BLOCKS - 2)
+    for kind, stream, *rest in timeline[first:last]:
+        if kind == "work" and stream:
+            work[stream[0]] += rest[0] / (BLOCKS - 2)
         elif kind == "copy":
-            sent[lane] += rest[1] / (BLOCKS - 2) / 1e6
-    return {name: [round(each[share], 1) for share in sorted(work)] for name, each in (("ms", work), ("MB sent", sent))}
+            sent[stream] += rest[1] / (BLOCKS - 2) / 1e6
+    return {name: [round(each[shard], 1) for shard in sorted(work)] for name, each in (("ms", work), ("MB sent", sent))}
 
 
 def shared(mode: str, count: int, split: str) -> Settings:
@@ -126,8 +126,8 @@ def modelled(model: Any) -> Iterator[dict[str, Any]]:
         timelines: dict[Any, Timeline] = {}
         for name in links:
             case = Case(model, shared(mode, count, split), LINKS[name])
-            shares = tuple((share.tokens, share.groups) for share in case.plan.shares)
-            timelines[shares] = timeline = timelines.get(shares) or case.timeline()
+            shards = tuple((shard.tokens, shard.groups) for shard in case.plan.shards)
+            timelines[shards] = timeline = timelines.get(shards) or case.timeline()
             queueing = case.queueing_ms()
             seconds = step_seconds(timeline, case.link, queueing)
             yield {
@@ -139,13 +139,13 @@ def modelled(model: Any) -> Iterator[dict[str, Any]]:
                 "seconds": [round(alone[mode], 2), round(seconds, 2)],
                 "queueing ms": round(queueing, 1),
                 **one_block(timeline),
-                "tokens and heads": [[share.tokens, share.heads] for share in case.plan.shares],
-                "rounds": len(case.plan.shares[0].groups),
+                "tokens and heads": [[shard.tokens, shard.heads] for shard in case.plan.shards],
+                "rounds": len(case.plan.shards[0].groups),
             }
 
 
 def measured(model: Any) -> Iterator[dict[str, Any]]:
-    """Four shares at once on the one card, after the unshared step."""
+    """Four shards at once on the one card, after the unshared step."""
     for mode in MEASURED:
         alone = Case(model, MODES[mode].settings)
         (expected, before), (peak,) = alone.step(), alone.peaks()
@@ -159,7 +159,7 @@ def measured(model: Any) -> Iterator[dict[str, Any]]:
                 "seconds": [round(before, 3), round(seconds, 3)],
                 "peak GiB alone": peak,
                 "peak GiB": together.peaks(),
-                "planned GiB": [round(share.plan.peak_bytes / GIB, 3) for share in together.plan.shares],
+                "planned GiB": [round(shard.plan.peak_bytes / GIB, 3) for shard in together.plan.shards],
             }
 
 

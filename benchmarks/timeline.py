@@ -1,7 +1,7 @@
 """Records what the real schedule does on one card, and replays that on several with a given link.
 
-A timeline is a list of entries, each for one lane, which is a share's `work`, `outgoing` or `incoming` queue:
-`("work", lane, ms)`, `("mark", lane, name)`, `("wait", lane, name)` and `("copy", source, target, bytes)`.
+A timeline is a list of entries, each for one stream, which is a shard's `work`, `outgoing` or `incoming` queue:
+`("work", stream, ms)`, `("event", stream, name)`, `("wait", stream, name)` and `("copy", source, target, bytes)`.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from h3lean.parallel.local import STAGING_BYTES, Copies, Lane, LocalTransport
+from h3lean.parallel.local import STAGING_BYTES, Copies, LocalTransport, Stream
 
 Timeline = list[tuple[Any, ...]]
 MAIN = (0, "work")
@@ -35,55 +35,55 @@ LINKS = {"Through the host": Link(12, staged=True), "PCIe 4": Link(25), "PCIe 5"
 
 
 def replay(timeline: Timeline, link: Link) -> dict[Any, float]:
-    """When each mark is reached. A card sends one copy at a time and receives one at a time."""
+    """When each event is reached. A card sends one copy at a time and receives one at a time."""
     clocks: dict[Any, float] = collections.defaultdict(float)
-    marks = {}
-    for kind, lane, *rest in timeline:
+    events = {}
+    for kind, stream, *rest in timeline:
         if kind == "work":
-            clocks[lane] += rest[0]
-        elif kind == "mark":
-            marks[rest[0]] = clocks[lane]
+            clocks[stream] += rest[0]
+        elif kind == "event":
+            events[rest[0]] = clocks[stream]
         elif kind == "wait":
-            clocks[lane] = max(clocks[lane], marks[rest[0]])
+            clocks[stream] = max(clocks[stream], events[rest[0]])
         else:
-            outgoing, incoming, size = (lane, "outgoing"), (rest[0], "incoming"), rest[1]
+            outgoing, incoming, size = (stream, "outgoing"), (rest[0], "incoming"), rest[1]
             lag = link.milliseconds(min(size, STAGING_BYTES)) if link.staged else 0
             clocks[outgoing] = max(clocks[outgoing], clocks[incoming] - lag) + link.milliseconds(size)
             clocks[incoming] = clocks[outgoing] + lag
-    return marks
+    return events
 
 
 class Recorder:
-    """All shares take turns on one stream, so that each piece of work has the whole card, and is timed by events."""
+    """All shards take turns on one stream, so that each piece of work has the whole card, and is timed by events."""
 
     def __init__(self) -> None:
         self._entries: Timeline = []
-        self._lanes: list[Any] = [MAIN]
+        self._streams: list[Any] = [MAIN]
         self._names = itertools.count(1)
         self._last = self._now()
 
     def transport(self, devices: list[torch.device]) -> LocalTransport:
         transport = LocalTransport(devices, lambda *_: True)
-        for share, card in enumerate(transport.cards):
+        for shard, card in enumerate(transport.cards):
             card.work, card.outgoing, card.incoming = (
-                _RecordedLane(self, (share, name)) for name in ("work", "outgoing", "incoming")
+                _RecordedStream(self, (shard, name)) for name in ("work", "outgoing", "incoming")
             )
             card.copy_directly = functools.partial(self._copy, card)
         return transport
 
-    def note(self, kind: str, lane: Any, name: Any = None) -> Any:
-        if lane == self._lanes[-1]:
+    def note(self, kind: str, stream: Any, name: Any = None) -> Any:
+        if stream == self._streams[-1]:
             self._end_work()
-        self._entries.append((kind, lane, name or next(self._names)))
+        self._entries.append((kind, stream, name or next(self._names)))
         return self._entries[-1][2]
 
     @contextmanager
-    def on(self, lane: Any) -> Iterator[None]:
+    def on(self, stream: Any) -> Iterator[None]:
         self._end_work()
-        self._lanes.append(lane)
+        self._streams.append(stream)
         yield
         self._end_work()
-        self._lanes.pop()
+        self._streams.pop()
 
     def timeline(self) -> Timeline:
         torch.cuda.synchronize()
@@ -94,10 +94,10 @@ class Recorder:
             for sent, received in copies:
                 received.copy_(sent)
                 self._entries.append(("copy", source.work.name[0], target.work.name[0], len(sent)))
-        return target.incoming.mark()
+        return target.incoming.record_event()
 
     def _end_work(self) -> None:
-        self._entries.append(("work", self._lanes[-1], self._last, now := self._now()))
+        self._entries.append(("work", self._streams[-1], self._last, now := self._now()))
         self._last = now
 
     def _now(self) -> Any:
@@ -106,18 +106,18 @@ class Recorder:
         return event
 
 
-class _RecordedLane(Lane):
+class _RecordedStream(Stream):
     def __init__(self, recorder: Recorder, name: tuple[int, str]) -> None:
         self.recorder, self.name = recorder, name
 
     def active(self) -> Any:
         return self.recorder.on(self.name)
 
-    def mark(self) -> Any:
-        return self.recorder.note("mark", self.name)
+    def record_event(self) -> Any:
+        return self.recorder.note("event", self.name)
 
-    def wait(self, mark: Any) -> None:
-        self.recorder.note("wait", self.name, mark)
+    def wait(self, event: Any) -> None:
+        self.recorder.note("wait", self.name, event)
 
     def drain(self) -> None:
         """The one stream is in order already."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 FPS = 24
@@ -10,7 +11,7 @@ PIXELS_PER_LATENT = 16
 PIXELS_PER_TOKEN = 32
 VIDEO_CHANNELS = 24
 AUDIO_CHANNELS = 32
-VAE_WIDTH, VAE_FFN, VAE_HEAD_DIM = 2048, 8192, 64
+VAE_WIDTH, VAE_FFN, VAE_HEAD_DIM, VAE_ROPE_PAIRS = 2048, 8192, 64, 24
 VAE_ENCODER_WIDTHS = 128, 256, 256, 512, 512, 1024
 
 # Clips have 17k + 5 frames, which the VAE turns into 5k + 2 latent frames.
@@ -23,6 +24,13 @@ ROTATION = 256
 
 # Kernels work on whole tiles of this many tokens.
 TILE = 128
+DENSE_QUERY_TILE = 192  # of Hopper's dense attention
+
+# Sparse attention keeps or skips keys in blocks, which for VSA are cubes of the video.
+KEY_BLOCK, CUBE_SIDE = 64, 4
+
+# The kinds of segment whose attention may be sparse: keyframes, pictures of references, and the video.
+PICTURES = ("cond", "ref_img", "video")
 
 
 @dataclass(frozen=True)
@@ -90,12 +98,54 @@ class Clip:
         return f"{self.width}x{self.height}x{self.frames}"
 
 
+@dataclass(frozen=True)
+class Layout:
+    """The packed sequence: text, references, the audio and the video, each as `(start, stop, kind)`."""
+
+    segments: tuple[tuple[int, int, str], ...]
+    grid: tuple[int, int, int] = (0, 0, 0)  # the video's frames, rows and columns of tokens
+
+    @classmethod
+    def of_clip(cls, clip: Clip, text_tokens: int) -> Layout:
+        audio, video = text_tokens, text_tokens + clip.audio_tokens
+        segments = (0, audio, "text"), (audio, video, "audio"), (video, video + clip.video_tokens, "video")
+        sides = ceil_div(clip.height, PIXELS_PER_TOKEN), ceil_div(clip.width, PIXELS_PER_TOKEN)
+        return cls(segments, (clip.video_shape[2], *sides))
+
+    @property
+    def tokens(self) -> int:
+        return self.segments[-1][1]
+
+    @property
+    def protected(self) -> list[tuple[int, int]]:
+        return [(start, stop) for start, stop, kind in self.segments if kind not in PICTURES]
+
+    @property
+    def ends_with_its_grid(self) -> bool:
+        start, stop, kind = self.segments[-1]
+        return kind == "video" and stop - start == math.prod(self.grid)
+
+    @property
+    def tiles(self) -> tuple[int, int]:
+        """VSA's: those before the video, and the video's cubes."""
+        prefix = sum(ceil_div(stop - start, KEY_BLOCK) for start, stop, _ in self.segments[:-1])
+        return prefix, math.prod(ceil_div(side, CUBE_SIDE) for side in self.grid)
+
+    def spans(self, *kinds: str) -> list[slice]:
+        return [slice(start, stop) for start, stop, kind in self.segments if kind in kinds]
+
+
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def padded_rank(rank: int) -> int:
+    """Our INT8 product gives its results in pairs of tiles."""
+    return ceil_div(rank, 2 * TILE) * 2 * TILE
 
 
 def spans(total: int, step: int) -> list[slice]:

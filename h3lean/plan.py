@@ -8,18 +8,19 @@ residual stream plus the largest stage.
 from __future__ import annotations
 
 import bisect
-import enum
 import functools
 import itertools
+import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from .backends.costs import AttentionCosts, Costs
 from .errors import DoesNotFitError
 from .geometry import ROTATION, TILE, Clip, Widths, ceil_div, spans
 from .settings import Settings
 from .units import GIB, MIB
 
-# 44 tiles of tokens by the 21 tiles of the hidden width fill an H100's 132 processors exactly.
+# 44 tiles of tokens by the 21 tiles of the hidden width fill an H100's 132 SMs exactly.
 CHUNKS = (22528, 11264, 5632, 2816, 1408, 512)
 
 # The embedding and the final layer compute in float32, where the chunk size
@@ -46,36 +47,65 @@ MAX_ELEMENTS = 2**31
 # Rotation tables, packed latents and row indices, which the host keeps during a forward.
 HOST_BYTES_PER_TOKEN = 1536
 
-# Library workspaces, modulation tables and the allocator's rounding.
+# Library workspaces and the allocator's rounding.
 OVERHEAD_BYTES = 48 * MIB
 
+# Those of the video, the audio and their references.
+USUAL_TIMESTEPS = 4
 
-class Route(enum.IntEnum):
-    """How a sublayer's linears run, from the leanest to the hungriest."""
+# The step cache compares every 17th value of a block's update, which meets all channels equally.
+PROBE_STRIDE = 17
 
-    FUSED = 0  # our INT8 kernels
-    WEIGHTS = 1  # library kernels on borrowed weights
-    OPAQUE = 2  # the host's own layer, which computes all of its outputs on every call
+
+@dataclass(frozen=True)
+class Guest:
+    """Code that runs beside ours, and its bytes for each token."""
+
+    name: str
+    held: int = 0  # throughout a block
+    attending: int = 0  # while it computes the attention in our place
 
 
 @dataclass(frozen=True)
 class Workload:
     tokens: int
-    widths: Widths
-    itemsize: int = 2  # of the products' operands
-    stream_itemsize: int = 2
-    attention_route: Route = Route.WEIGHTS
-    mlp_route: Route = Route.WEIGHTS
-    can_compact: bool = False  # out_proj rounds its input to rotated INT8 anyway
-    attention_scratch: float = 1.0  # the attention kernel's allocations, result included, in sizes of Q
+    attention: tuple[Costs, ...]  # of each backend that runs some block's
+    mlp: tuple[Costs, ...]
+    kernels: tuple[AttentionCosts, ...]
     keep_heads_together: bool = False  # the attention is foreign and may count its calls
     weight_copy_bytes: int = 0  # weights that have to be copied or dequantised to be borrowed
-    guest_bytes_per_token: int = 0  # a guess at what other packs' patches allocate
-    processors: int = 132
-    query_tile: int = TILE
-    density: float = 1.0  # the share of keys that a query attends
-    folds_swiglu: bool = False  # the library's INT8 product takes the expansion as it is
-    adapter_rank: int = 0  # the largest of any product's unmerged LoRAs
+    timesteps: int = USUAL_TIMESTEPS  # a soft mask brings hundreds, each with its modulation tables
+    guests: tuple[Guest, ...] = ()
+    spare_bytes_per_token: int = 0  # left free where possible, for patches of which nothing is known
+    step_cache: bool = False
+    sm_count: int = 132
+
+    @property
+    def widths(self) -> Widths:
+        return self.attention[0].widths
+
+    @property
+    def itemsize(self) -> int:
+        return self.attention[0].itemsize
+
+    @property
+    def row_bytes(self) -> int:
+        """Of the residual."""
+        return self.widths.hidden * self.attention[0].residual_itemsize
+
+    @property
+    def compact_forms(self) -> tuple[bool, ...]:
+        """A backend with only the compact form uses it under any plan."""
+        choices = [each.compact_forms for each in self.attention if each.compact_forms != (True,)]
+        return min(choices, key=len, default=(True,))
+
+    @property
+    def adapter_bytes(self) -> int:
+        return max(each.adapter_bytes for each in (*self.attention, *self.mlp))
+
+    @property
+    def density(self) -> float:
+        return statistics.mean({each.density for each in self.kernels})
 
 
 @dataclass(frozen=True)
@@ -91,94 +121,71 @@ class Plan:
     compact: bool  # hold the attention output as rotated INT8
     chunk: int
     mlp_chunk: int
+    keep_cache: bool = False  # hold the step cache's residual on the card, not in system memory
     peak_bytes: int = 0
 
     def describe_heads(self, heads: int) -> str:
         return f"{ceil_div(heads, self.heads_per_group)} x {self.heads_per_group} heads"
 
 
-def padded_rank(rank: int) -> int:
-    """Our INT8 product gives its results in pairs of tiles."""
-    return ceil_div(rank, 2 * TILE) * 2 * TILE
-
-
-def adapter_bytes(work: Workload) -> int:
-    """A bound on a sublayer's adapters, with the copies that scaling, slicing and rounding them make."""
-    return 3 * padded_rank(work.adapter_rank) * (work.widths.hidden + work.widths.ffn) * work.itemsize
-
-
-def stream_bytes(work: Workload) -> int:
-    return work.tokens * (work.widths.hidden * work.stream_itemsize + HOST_BYTES_PER_TOKEN)
+def residual_bytes(work: Workload) -> int:
+    """With all else that lasts through a forward."""
+    probe = work.row_bytes // PROBE_STRIDE * work.step_cache
+    return work.tokens * (work.row_bytes + HOST_BYTES_PER_TOKEN + probe + sum(each.held for each in work.guests))
 
 
 def peak_bytes(work: Workload, plan: Plan) -> int:
     """The most that a forward allocates beyond the weights."""
-    edges = min(work.tokens, EDGE_CHUNK + TILE) * work.widths.hidden * (work.stream_itemsize + 3 * 4)
-    stages = max(_attention_bytes(work, plan), _mlp_bytes(work, plan)) + work.weight_copy_bytes + adapter_bytes(work)
-    return stream_bytes(work) + max(edges, stages) + OVERHEAD_BYTES
+    rows, hidden = min(work.tokens, plan.chunk + TILE), work.widths.hidden
+    edges = min(work.tokens, EDGE_CHUNK + TILE) * (work.row_bytes + 3 * 4 * hidden)
+    stage = max(
+        *(_attention_bytes(work, costs, kernel, plan, rows) for costs in work.attention for kernel in work.kernels),
+        *(costs.mlp(min(work.tokens, plan.mlp_chunk + TILE)) for costs in work.mlp),
+        *(work.tokens * guest.attending for guest in work.guests),
+    )
+    # Six tables for each timestep and modality, made through two copies in float32.
+    tables = 18 * work.timesteps * work.row_bytes
+    block = tables + max(18 * work.timesteps * hidden * 8, stage + work.weight_copy_bytes + work.adapter_bytes)
+    cache = work.tokens * work.row_bytes * plan.keep_cache
+    return residual_bytes(work) + cache + max(edges, block) + OVERHEAD_BYTES
 
 
-def _attention_bytes(work: Workload, plan: Plan) -> int:
-    widths, size, route = work.widths, work.itemsize, work.attention_route
-    group = plan.heads_per_group * widths.head_dim
-    rows = min(work.tokens, plan.chunk + TILE)
-    one_group = plan.heads_per_group >= widths.heads
-
-    stored = work.tokens * (widths.inner + 4 * widths.inner // ROTATION if plan.compact else widths.inner * size)
-    qkv = work.tokens * 3 * group * size
-    attending = int(work.tokens * group * size * work.attention_scratch)
-    if route is Route.FUSED:
-        normed, projecting, output_row = widths.hidden, 0, 0
-    else:
-        normed, projecting = widths.hidden * size, widths.hidden * work.stream_itemsize
-        output_row = 2 * widths.inner * size + (3 if route is Route.OPAQUE else 1) * widths.hidden * size
-    low_rank = padded_rank(work.adapter_rank) * size
-    projecting, output_row = projecting + low_rank, output_row + low_rank
+def _attention_bytes(work: Workload, costs: Costs, kernel: AttentionCosts, plan: Plan, rows: int) -> int:
+    tokens, inner, group = work.tokens, work.widths.inner, plan.heads_per_group * work.widths.head_dim
+    compact, one_group = plan.compact or costs.compact_forms == (True,), group >= inner
+    q, columns = tokens * group * costs.itemsize, kernel.parts * group
+    heads, weights = kernel.parts * q, 0 if one_group and not kernel.gated else costs.sliced_weights(columns)
 
     if plan.keep_input:
-        held = work.tokens * normed
-        transient = work.tokens * projecting
+        held, preparing = costs.prepared(tokens), costs.preparing(tokens)
+        projecting = costs.projecting(tokens, columns, has_place=False)
     else:
-        held = 0
-        results = {Route.FUSED: 0, Route.WEIGHTS: 3 * group, Route.OPAQUE: 3 * 3 * widths.inner}[route]
-        transient = rows * (normed + projecting + results * size)
-    group_weights = 3 * group * widths.hidden * (1 if work.can_compact else size)
-    if one_group or route is Route.OPAQUE:
-        group_weights = 0
+        held = preparing = 0
+        projecting = costs.prepared(rows) + max(costs.preparing(rows), costs.projecting(rows, columns, has_place=True))
+    attending = int(q * kernel.scratch) + kernel.fixed_bytes
+    grouped = max(heads + weights + max(projecting, attending), q + costs.compacting(tokens * group) * compact)
+
+    output = tokens * (inner + 4 * inner // ROTATION if compact else inner * costs.itemsize)
     # A single group's plain output needs no second copy.
-    grouped = (0 if one_group and not plan.compact else stored) + held + qkv + max(attending, transient + group_weights)
-    halved_weights = widths.inner * widths.hidden if plan.compact and route is not Route.FUSED else 0
-    return max(grouped, stored + rows * output_row + halved_weights)
-
-
-def _mlp_bytes(work: Workload, plan: Plan) -> int:
-    hidden, ffn, size = work.widths.hidden, work.widths.ffn, work.itemsize
-    row = {
-        Route.FUSED: hidden + ffn * (size + 1),
-        Route.WEIGHTS: (2 * hidden + 3 * ffn) * size,
-        Route.OPAQUE: (2 * hidden + 3 * 2 * ffn) * size,
-    }[work.mlp_route]
-    if work.stream_itemsize > size:  # protected float16 multiplies in float32
-        row += 2 * ffn * 4
-    elif work.folds_swiglu and work.mlp_route is Route.WEIGHTS:
-        row -= ffn * (size - 1)
-    return min(work.tokens, plan.mlp_chunk + TILE) * (row + padded_rank(work.adapter_rank) * size)
+    grouped += 0 if one_group and not compact else output
+    return max(held + max(preparing, grouped), output + costs.finishing(rows, compact))
 
 
 def attention_nanoseconds(work: Workload, groups: Iterable[int]) -> float:
-    """Dense attention runs in waves of one query tile a processor; a group's last wave is partly idle."""
-    waves = sum(ceil_div(heads * ceil_div(work.tokens, work.query_tile), work.processors) for heads in groups)
-    return waves * work.processors * work.query_tile * work.tokens * ATTENTION_NANOSECONDS
+    """Dense attention runs in waves of one query tile an SM; a group's last wave is partly idle."""
+    query_tile = max(each.query_tile for each in work.kernels)
+    waves = sum(ceil_div(heads * ceil_div(work.tokens, query_tile), work.sm_count) for heads in groups)
+    return waves * work.sm_count * query_tile * work.tokens * ATTENTION_NANOSECONDS
 
 
 def block_nanoseconds(work: Workload, plan: Plan) -> float:
     """A full-width block's time on an H100. It only ranks plans, so other cards can share it."""
     groups = [heads.stop - heads.start for heads in spans(work.widths.heads, plan.heads_per_group)]
-    normalise, reread = {Route.FUSED: (7, 1), Route.WEIGHTS: (8, 12), Route.OPAQUE: (8, 300)}[work.attention_route]
-    reread += work.adapter_rank // 64
-    per_token = LINEAR_NANOSECONDS + len(groups) * reread + (1 if plan.keep_input else len(groups)) * normalise
-    if work.attention_route is not Route.FUSED:
-        per_token += (0 if plan.keep_input else 30) + (10 if len(groups) > 1 else 0) + (20 if plan.compact else 0)
+    per_token = LINEAR_NANOSECONDS + max(
+        each.nanoseconds(len(groups), plan.keep_input, plan.compact) for each in work.attention
+    )
+    if work.step_cache and not plan.keep_cache:
+        per_token += 3 * work.row_bytes * STREAMING_COST
 
     chunks = ceil_div(work.tokens, plan.chunk)
     launches = len(groups) * (4 + (1 if plan.keep_input else 2 * chunks)) + chunks
@@ -187,11 +194,12 @@ def block_nanoseconds(work: Workload, plan: Plan) -> float:
 
 
 def most_heads(work: Workload) -> int:
-    return max(2, (MAX_ELEMENTS - 1) // (work.tokens * 3 * work.widths.head_dim) // 2 * 2)
+    parts = max(each.parts for each in work.kernels)
+    return max(2, (MAX_ELEMENTS - 1) // (work.tokens * parts * work.widths.head_dim) // 2 * 2)
 
 
 def chunk_sizes(work: Workload, settings: Settings) -> list[int]:
-    longest = (MAX_ELEMENTS - 1) // max(2 * work.widths.ffn, 3 * work.widths.inner) // TILE * TILE - TILE
+    longest = (MAX_ELEMENTS - 1) // max(2 * work.widths.ffn, 4 * work.widths.inner) // TILE * TILE - TILE
     whole = ceil_div(work.tokens, TILE) * TILE
     return sorted(
         {min(chunk, longest, whole) for chunk in ([settings.chunk_tokens] if settings.chunk_tokens else CHUNKS)}
@@ -207,11 +215,12 @@ def candidates(work: Workload, settings: Settings) -> list[Plan]:
     group_sizes = {min(heads, most_heads(work), widths.heads) for heads in group_sizes}
 
     chunks = chunk_sizes(work, settings)
-    may_keep = work.attention_route is not Route.OPAQUE and work.tokens * widths.hidden < MAX_ELEMENTS
+    may_keep = all(each.may_keep_input for each in work.attention) and work.tokens * widths.hidden < MAX_ELEMENTS
     keep_input = (False, True) if may_keep and not settings.chunk_tokens else (False,)
-    compact = (True,) if work.attention_route is Route.FUSED else (False, True) if work.can_compact else (False,)
+    keep_cache = (False, True) if work.step_cache and settings.memory == "auto" else (False,)
 
-    plans = itertools.starmap(Plan, itertools.product(sorted(group_sizes), keep_input, compact, chunks, chunks))
+    choices = sorted(group_sizes), keep_input, work.compact_forms, chunks, chunks, keep_cache
+    plans = itertools.starmap(Plan, itertools.product(*choices))
     return [replace(plan, peak_bytes=peak_bytes(work, plan)) for plan in plans]
 
 
@@ -226,7 +235,7 @@ def choose(work: Workload, settings: Settings, room: Room) -> Plan | None:
     limit = usable_bytes(settings, room.free_bytes)
     if least > limit:
         return None
-    limit = max(least, limit - work.tokens * work.guest_bytes_per_token)
+    limit = max(least, limit - work.tokens * work.spare_bytes_per_token)
     if settings.memory == "lowest":
         limit = min(limit, least + LOWEST_ALLOWANCE)
     plans = [plan for plan in plans if plan.peak_bytes <= limit]
@@ -270,6 +279,9 @@ def refusal(work: Workload, settings: Settings, free_bytes: int, clip: Clip | No
     advice = f"At most {fitting:,} tokens would fit" if fitting else "No clip would fit"
     if clip and (shorter := clip.shortened_by(work.tokens - fitting)):
         advice += f": {shorter.frames} frames at {shorter.width}x{shorter.height}"
+    if work.guests:
+        alone = least_bytes(replace(work, guests=()), settings)
+        advice += f". Without {' and '.join(each.name for each in work.guests)}, it would need {alone / GIB:.2f} GiB"
     if settings.heads_per_group or settings.chunk_tokens:
         advice += ". Setting heads_per_group and chunk_tokens to 0 may need less"
     return DoesNotFitError(

@@ -16,11 +16,12 @@ CHOICES = {
     "precision": ("auto", "fp16"),
     "kernels": ("auto", "kitchen", "no_triton"),
     "split": ("auto", "heads", "blocks"),
-    "method": ("sol", "sla"),
+    "method": ("sol", "sla", "vsa"),
     "steps": ("middle", "all"),
 }
 
 MOST_CARDS = 8
+STEP_CACHE_THRESHOLD = 0.1
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Settings:
     heads_per_group: int = 0
     chunk_tokens: int = 0
     sparse: Sparse | None = None
+    step_cache: float = 0.0  # the threshold under which a step skips its later blocks
     devices: str = "disabled"
     split: str = "auto"
     min_sequence_length: int = 32768
@@ -65,6 +67,7 @@ class Settings:
                 self, name, _is_count(value) and value % step == 0, f"0 (automatic) or a positive multiple of {step}"
             )
         _check(self, "sparse", self.sparse is None or isinstance(self.sparse, Sparse), "None or an h3lean.Sparse(...)")
+        _check(self, "step_cache", _is_number(self.step_cache) and 0 <= self.step_cache <= 1, "from 0 (off) to 1")
         _check(self, "min_sequence_length", _is_count(self.min_sequence_length), "a whole number, 0 or more")
         object.__setattr__(self, "devices", _tidy_devices(self.devices))
 

@@ -47,6 +47,12 @@ def launch_all(tokens, heads):
     padding = load("kernels.portable.padding")
     for affine in (None, padding.GroupNorm(zeros(128), zeros(128), 1e-6)):
         padding.norm_and_pad(zeros(1, 128, 2, heads, heads + 1), affine, heads % 4 // 2, heads % 4)
+    geometry, cubes = load("geometry"), load("kernels.portable.cubes")
+    text = tokens - 16 * 9 * (heads // 8 + 3)
+    layout = geometry.Layout(((0, text, "text"), (text, tokens, "video")), (heads // 8 + 3, 16, 9))
+    tiling, parts = load("backends.vsa").make_cubes(layout, 0.2, "cpu"), zeros(tokens, 4, heads, 128).unbind(1)
+    tiles, means = cubes.gather(parts[0], tiling, zeros=True)
+    cubes.scatter(tiles, tiling, parts[3], cubes.attend_coarsely(means, means, means, None))
     if CAPABILITY != 90:
         return
 
@@ -62,7 +68,7 @@ def launch_all(tokens, heads):
         load("kernels.hopper.matmul"),
         load("kernels.hopper.flash"),
     )
-    matmul.processors = flash.processors = lambda device: 132
+    matmul.sm_count = flash.sm_count = lambda device: 132
     rounded, qkv = quantize.quantize_rows(x, norm), zeros(tokens, 3, heads, 128)
     for w in weights(3 * heads * 128, 5376):
         matmul.project_heads_(qkv.flatten(1), rounded, [w], rotary)
@@ -71,6 +77,8 @@ def launch_all(tokens, heads):
     flash.exact_flash(*qkv.unbind(1))
     flash.int8_flash(*qkv.unbind(1))
     flash.int8_flash(*qkv.unbind(1), pattern)
+    flash.vsa_flash(tiling, *parts)
+    matmul.project_heads_(zeros(tokens, 512 * heads), rounded, weights(512 * heads, 5376)[:1], rotary, parts=4)
     attended = operands.Quantized.empty(tokens, 7168, 28, "cpu")
     quantize.quantize_runs_(attended.columns(slice(heads * 128, 2 * heads * 128)), zeros(tokens, heads * 128))
     for out, expand, contract in zip(weights(5376, 7168), weights(28672, 5376), weights(5376, 14336), strict=True):

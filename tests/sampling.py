@@ -21,8 +21,8 @@ def lean(patcher, **settings):
     return make_lean(patcher, **settings)
 
 
-def engine(patcher):
-    return patcher.get_attachment("h3lean").engine
+def record(patcher):
+    return patcher.get_attachment("h3lean").run.record
 
 
 def blocks(patcher):

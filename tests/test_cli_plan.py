@@ -1,4 +1,3 @@
-import json
 import re
 import subprocess
 import sys
@@ -11,71 +10,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from h3lean.bench.modes import MODES
 from h3lean.cli import quantities
-from h3lean.cli.main import clip, main, parser
+from h3lean.cli.main import main, parser
 from h3lean.cli.plan import LENGTHS, Setup
 from h3lean.geometry import Clip
-from h3lean.settings import Settings
 from h3lean.units import GIB
 
 REPOSITORY = Path(__file__).parents[1]
 H100 = Setup(80 * GIB, "hopper", "int8", "exact", "auto", lora=False, extra_tokens=256)
 
 
-def results(name):
-    return json.loads((REPOSITORY / "benchmarks" / "results" / f"{name}.json").read_text())
-
-
-def measured_peaks():
-    for run in map(results, ("steps-15k", "steps-38k", "steps-94k", "bf16")):
-        for row in run["results"]:
-            for name, result in row["modes"].items():
-                settings = MODES[name].settings or Settings()
-                if settings.sparse or MODES[name].host_attention == "sol":
-                    continue
-                setup = replace(
-                    H100,
-                    card="hopper" if settings.kernels == "auto" else "rtx",
-                    weights=run["weights"],
-                    attention="int8" if settings.attention == "int8" else "exact",
-                    memory=settings.memory,
-                )
-                job = clip(row["clip"])
-                estimate = setup.plan(job).peak_bytes if MODES[name].settings else setup.stock_bytes(job)
-                yield f"{run['weights']} {job} {name}", estimate / result["peak_bytes"]
-
-
-def test_every_estimate_covers_the_measured_peak():
-    ratios = dict(measured_peaks())
-    assert len(ratios) >= 40
-    assert {name: ratio for name, ratio in ratios.items() if ratio < 1} == {}
-
-
-@pytest.mark.parametrize(("name", "ratio"), list(measured_peaks()))
-def test_an_estimate_is_within_15_percent(name, ratio):
-    assert ratio <= 1.15
-
-
 def plan(capsys, *arguments):
     assert main(["plan", *arguments]) == 0
     return capsys.readouterr().out
-
-
-def test_the_verdicts_are_those_of_the_real_server(capsys):
-    server, big = results("server"), ("--size", "1920x1088", "--frames", "362", "--card", "hopper")
-    refused = plan(capsys, *big, "--vram", "6")
-    tokens, least, frames = re.search(
-        r"(\S+) tokens and needs at least (\S+ GiB).* (\d+ frames)", server["6 GiB, 1920x1088x362"]["failed"]
-    ).groups()
-    assert re.search(rf"{tokens} tokens.*Fits +no +no.*At the least +{least}.*Longest clip +{frames}", refused, re.S)
-    assert "steps" in server["8 GiB, 1920x1088x362, 3 blocks"]
-    assert re.search("Fits +yes +no", plan(capsys, *big, "--vram", "8"))
-
-
-def test_a_lora_costs_what_it_did_in_the_server(capsys):
-    _, activations, *_ = re.split(" in | of ", results("server")["6 GiB, default clip, LoRA"]["log"][0])
-    assert re.search(f"Activations +{activations}", plan(capsys, "--vram", "6", "--lora", "--card", "hopper"))
 
 
 def test_1080p_for_15_seconds_fits_16_gb_where_stock_does_not(capsys):

@@ -9,7 +9,7 @@ from comfy_kitchen.tensor import TensorWiseINT8Layout
 from support import DEVICE, attention_reference, error, randn
 
 from h3lean import Sparse
-from h3lean.backends.library import PortableOps
+from h3lean.backends.eager import EagerBackend
 from h3lean.backends.sparse import make_pattern
 from h3lean.kernels.operands import Gate, Norm, Quantized, Rotary, TokenRows
 from h3lean.kernels.portable import heads, modulate, quantize, residual, routing, scores, swiglu
@@ -146,5 +146,5 @@ def test_the_expansion_is_freed_before_the_contraction():
         alive.append(expansions[0]() is not None)
         return rows
 
-    PortableOps(False, DTYPE).add_mlp_(x, x, expand, contract, True, gate)
+    EagerBackend(DTYPE).add_mlp_(x, x, expand, contract, True, gate)
     assert alive == [False]

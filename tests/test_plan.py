@@ -6,11 +6,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from workloads import FLOATS, HOPPER, KITCHEN, OPAQUE, workload
 
 from h3lean import Sparse, UnsupportedError
-from h3lean.geometry import Clip, Widths, token_chunks
-from h3lean.plan import Room, Route, Workload, choose, least_bytes, refusal, shrink
-from h3lean.sampling.engine import Engine
+from h3lean.backends.costs import AttentionCosts
+from h3lean.geometry import Clip, token_chunks
+from h3lean.plan import Guest, Room, Workload, choose, least_bytes, refusal, shrink
+from h3lean.sampling.moment import Moment
+from h3lean.sampling.run import Run
 from h3lean.settings import Settings
 from h3lean.units import GIB
 
@@ -19,17 +22,17 @@ ROOMY = Room(80 * GIB)
 
 @st.composite
 def workloads(draw):
-    route = draw(st.sampled_from(Route))
+    rank = draw(st.sampled_from([0, 384]))
+    backends = st.sampled_from([replace(each, rank=rank) for each in (HOPPER, KITCHEN, FLOATS, OPAQUE)])
+    sublayers = st.lists(backends, min_size=1, max_size=2, unique=True).map(tuple)
     return Workload(
         draw(st.integers(1, 400_000)),
-        Widths(),
-        attention_route=route,
-        mlp_route=draw(st.sampled_from(Route)),
-        can_compact=route is Route.FUSED or draw(st.booleans()),
-        attention_scratch=draw(st.sampled_from([1.05, 2.05, 3.0])),
+        draw(sublayers),
+        draw(sublayers),
+        (AttentionCosts(draw(st.sampled_from([1.05, 2.05, 3.0])), gated=draw(st.booleans())),),
         keep_heads_together=draw(st.booleans()),
-        guest_bytes_per_token=draw(st.sampled_from([0, 30_000])),
-        adapter_rank=draw(st.sampled_from([0, 384])),
+        spare_bytes_per_token=draw(st.sampled_from([0, 30_000])),
+        step_cache=draw(st.booleans()),
     )
 
 
@@ -61,7 +64,7 @@ def test_a_plan_fits_and_exists_whenever_the_smallest_does(work, settings, free)
 @given(workloads(), settings)
 def test_no_tensor_outgrows_32_bit_offsets(work, settings):
     plan = choose(work, settings, Room(1000 * GIB))
-    assert work.tokens * 3 * plan.heads_per_group * 128 < 2**31
+    assert work.tokens * work.kernels[0].parts * plan.heads_per_group * 128 < 2**31
     assert (max(plan.chunk, plan.mlp_chunk) + 127) * 2 * work.widths.ffn < 2**31
 
 
@@ -76,17 +79,15 @@ def test_shrinking_ends_at_the_smallest_plan(work):
 
 
 @pytest.mark.parametrize("tokens", [15_655, 37_966, 93_312, 218_000, 315_000])
-@pytest.mark.parametrize(
-    ("route", "int8", "kib"), [(Route.FUSED, True, 23), (Route.WEIGHTS, True, 23), (Route.WEIGHTS, False, 30)]
-)
-def test_lowest_stays_within_the_published_bound(tokens, route, int8, kib):
-    work = Workload(tokens, Widths(), attention_route=route, mlp_route=route, can_compact=int8, attention_scratch=2.55)
+@pytest.mark.parametrize(("costs", "kib"), [(HOPPER, 23), (KITCHEN, 23), (FLOATS, 30)])
+def test_lowest_stays_within_the_published_bound(tokens, costs, kib):
+    work = workload(tokens, costs)
     assert choose(work, Settings(memory="lowest"), ROOMY).peak_bytes <= tokens * kib * 1024 + 0.6 * GIB
 
 
 def test_auto_changes_the_result_only_when_nothing_else_fits():
-    work = Workload(93_312, Widths(), can_compact=True)
-    plain = least_bytes(replace(work, can_compact=False), Settings())
+    work = workload(93_312, KITCHEN, AttentionCosts(1.0))
+    plain = least_bytes(replace(work, attention=(replace(KITCHEN, can_compact=False),)), Settings())
     smallest_plain = min(
         free for free in range(2 * GIB, 4 * GIB, 2**24) if not choose(work, Settings(), Room(free + GIB // 4)).compact
     )
@@ -95,19 +96,19 @@ def test_auto_changes_the_result_only_when_nothing_else_fits():
 
 
 def test_a_foreign_attention_gets_all_heads_while_they_fit():
-    work = Workload(93_312, Widths(), keep_heads_together=True)
+    work = workload(93_312, FLOATS, keep_heads_together=True)
     assert choose(work, Settings(), ROOMY).heads_per_group == 56
     assert choose(work, Settings(), Room(4 * GIB)).heads_per_group < 56
 
 
 def test_a_tight_card_keeps_weights_resident_with_a_smaller_plan():
-    work = Workload(15_655, Widths(), attention_route=Route.FUSED, mlp_route=Route.FUSED, can_compact=True)
+    work = workload(15_655, HOPPER)
     assert choose(work, Settings(), Room(20 * GIB, 20 * GIB)).peak_bytes < choose(work, Settings(), ROOMY).peak_bytes
 
 
 def test_a_refusal_names_the_longest_clip_that_fits():
     clip, free = Clip(1344, 768, 362), 3 * GIB // 2
-    work = Workload(clip.tokens, Widths(), can_compact=True)
+    work = workload(clip.tokens, KITCHEN)
     message = str(refusal(work, Settings(), free, clip))
     assert "109,062 tokens" in message
     assert "1.50 GiB is free" in message
@@ -129,7 +130,8 @@ def test_a_refusal_names_the_longest_clip_that_fits():
         (Settings, "sparse", "sol"),
         (Sparse, "density", 0),
         (Sparse, "density", 15),
-        (Sparse, "method", "vsa"),
+        (Sparse, "method", "spark"),
+        (Settings, "step_cache", -0.1),
     ],
 )
 def test_a_bad_setting_is_named(kind, name, value):
@@ -137,16 +139,37 @@ def test_a_bad_setting_is_named(kind, name, value):
         kind(**{name: value})
 
 
-def test_eviction_is_tried_before_a_plan_that_changes_the_result():
-    work, settings = Workload(93_312, Widths(), can_compact=True), Settings(heads_per_group=2, chunk_tokens=512)
-    job, host, forms = mock.Mock(workload=work, facts=lambda *_: {}), mock.Mock(room=lambda: ROOMY), []
+def test_eviction_is_tried_before_a_plan_that_changes_the_result(monkeypatch):
+    work, settings = workload(93_312, KITCHEN, AttentionCosts(1.0)), Settings(heads_per_group=2, chunk_tokens=512)
+    job, host, forms = mock.Mock(workload=work, tokens=work.tokens, notes=[]), mock.Mock(room=lambda: ROOMY), []
+    monkeypatch.setattr("h3lean.sampling.run.Job", lambda *_: job)
+    monkeypatch.setattr("h3lean.sampling.run.summary", lambda *_: "")
 
-    def forward(schedule):
-        forms.append(schedule.plan.compact)
+    def forward():
+        forms.append(step.schedule.plan.compact)
         raise torch.OutOfMemoryError
 
-    with pytest.raises(torch.OutOfMemoryError):
-        Engine(settings).run(job, host, forward)
+    run = Run(settings)
+    with pytest.raises(torch.OutOfMemoryError), run.step("request", host, Moment(1.0)) as step:
+        step.forward(forward, blocks=2)
+    assert run.record.plan is None  # a step that failed changes nothing
     assert forms == [False, False, True, True]
     wanted = [call.args[0] for call in host.make_room.call_args_list]
     assert wanted[1] == wanted[0] + GIB
+
+
+def test_a_guest_counts_in_the_plan_and_is_named_in_a_refusal():
+    work = workload(93_312, KITCHEN, guests=(Guest("the patch of Sage pack", attending=100_000),))
+    assert least_bytes(work, Settings()) > 93_312 * 110_000
+    alone = least_bytes(replace(work, guests=()), Settings())
+    assert f"Without the patch of Sage pack, it would need {alone / GIB:.2f}" in str(
+        refusal(work, Settings(), GIB, None)
+    )
+
+
+def test_the_step_cache_leaves_the_card_when_memory_is_short():
+    plain = workload(37_966, KITCHEN)
+    work, lowest = replace(plain, step_cache=True), Settings(memory="lowest")
+    assert choose(work, Settings(), ROOMY).keep_cache
+    assert not choose(work, Settings(), Room(least_bytes(work, Settings()) + GIB // 4)).keep_cache
+    assert choose(work, lowest, ROOMY).peak_bytes - choose(plain, lowest, ROOMY).peak_bytes < 1024 * work.tokens

@@ -6,12 +6,21 @@ from hypothesis import strategies as st
 from support import DEVICE, attention_reference, error, randn
 
 from h3lean import Sparse, UnsupportedError
-from h3lean.backends.select import Platform
-from h3lean.backends.sparse import KitchenSparse, is_sparse_step, make_pattern, sparse_attention
+from h3lean.backends.select import Platform, sparse_attention
+from h3lean.backends.sparse import KitchenSparse, make_pattern
+from h3lean.geometry import Layout
 from h3lean.kernels.portable.routing import choose_torch, sparse_attention_torch
+from h3lean.sampling.attention import is_sparse_step
+from h3lean.sampling.moment import Moment
 
 TOKENS = 2500
 PROTECTED = [(0, 37), (700, 790), (1250, 1413)]  # text, reference audio, audio: none on a block's edge
+
+
+def layout(tokens):
+    edges = [edge for span in PROTECTED for edge in span] + [tokens]
+    kinds = "text", "ref_img", "ref_audio", "ref_img", "audio", "video"
+    return Layout(tuple(zip(edges, edges[1:], kinds, strict=False)))
 
 
 def sigmas(steps, shift=12):
@@ -19,7 +28,7 @@ def sigmas(steps, shift=12):
 
 
 def kinds(schedule, levels=None):
-    return "".join(".S"[is_sparse_step(Sparse(), level, schedule)] for level in levels or schedule[:-1])
+    return "".join(".S"[is_sparse_step(Sparse(), Moment(level, schedule))] for level in levels or schedule[:-1])
 
 
 @pytest.mark.parametrize(
@@ -40,16 +49,16 @@ def test_extra_evaluations_follow_their_noise_level():
 
 
 def test_missing_sigmas_are_an_error_unless_all_steps_are_sparse():
-    assert is_sparse_step(Sparse(steps="all"), 0.5, None)
+    assert is_sparse_step(Sparse(steps="all"), Moment(0.5))
     with pytest.raises(UnsupportedError, match="sigmas"):
-        is_sparse_step(Sparse(), 0.5, None)
+        is_sparse_step(Sparse(), Moment(0.5))
 
 
 def test_short_sequences_and_full_density_stay_dense():
     platform = Platform(torch.device("cpu"), torch.float32)
-    assert sparse_attention(Sparse(), platform, 12_287, PROTECTED) is None
-    assert sparse_attention(Sparse(density=1), platform, 50_000, PROTECTED) is None
-    assert sparse_attention(Sparse(), platform, 12_288, PROTECTED).name == "sol at 15% (torch)"
+    assert sparse_attention(Sparse(), platform, layout(12_287)) is None
+    assert sparse_attention(Sparse(density=1), platform, layout(50_000)) is None
+    assert sparse_attention(Sparse(), platform, layout(12_288)).name == "sol at 15% (torch)"
 
 
 @given(st.integers(300, 3000), st.floats(0.01, 1), st.data())
@@ -82,9 +91,9 @@ def test_protected_rows_equal_dense_attention(kernels, method):
     sparse = Sparse(method, min_tokens=0)
     dtype, tolerance = (torch.bfloat16, 0.025) if DEVICE.type == "cuda" else (torch.float32, 1e-5)
     if kernels == "auto":
-        run = sparse_attention(sparse, Platform(DEVICE, dtype), TOKENS, PROTECTED).run
+        run = sparse_attention(sparse, Platform(DEVICE, dtype), layout(TOKENS)).run
     elif hasattr(comfy_kitchen, "sol_attn"):
-        run = KitchenSparse(sparse, TOKENS, PROTECTED, DEVICE)
+        run = KitchenSparse(sparse, TOKENS, PROTECTED, dtype, DEVICE)
     else:
         pytest.skip("this comfy-kitchen has no sol_attn")
     q, k, v = randn(TOKENS, 3, 2, 128, dtype=dtype).unbind(1)
@@ -99,4 +108,4 @@ def test_protected_rows_equal_dense_attention(kernels, method):
 def test_an_old_kitchen_is_told_the_version_needed(monkeypatch):
     monkeypatch.delattr(comfy_kitchen, "sol_attn_is_available", raising=False)
     with pytest.raises(UnsupportedError, match=r"comfy-kitchen 0\.2\.33 or newer"):
-        sparse_attention(Sparse(), Platform(torch.device("meta"), torch.bfloat16, "kitchen"), 20_000, PROTECTED)
+        sparse_attention(Sparse(), Platform(torch.device("meta"), torch.bfloat16, "kitchen"), layout(20_000))

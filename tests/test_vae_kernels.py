@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import DEVICE, error, randn
 
-from h3lean.backends.checks import encoder_checks
+from h3lean.backends import checks
 from h3lean.kernels.operands import split_heads
 from h3lean.kernels.portable.bounded import QUERY_GAIN, bounded_attention, bounded_attention_torch
 from h3lean.kernels.portable.padding import GroupNorm, norm_and_pad, norm_and_pad_torch
@@ -31,4 +31,4 @@ def test_norm_and_padding(shape, front):
 
 
 def test_the_encoders_own_checks_pass():
-    assert max(error(check.kernel(), check.twin()) for check in encoder_checks(DEVICE, torch.float16)) < 2e-3
+    assert max(error(check.kernel(), check.twin()) for check in checks.encoder(DEVICE, torch.float16)) < 2e-3

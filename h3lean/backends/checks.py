@@ -6,43 +6,83 @@ Those that compile soonest come first.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..geometry import ROTATION, VAE_ENCODER_WIDTHS, VAE_FFN, VAE_WIDTH, Widths
-from ..kernels import language
-from ..kernels.operands import Gate, Norm, Quantized, Rotary, TokenRows, rotation_matrices, split_heads
+from ..geometry import KEY_BLOCK, ROTATION, VAE_ENCODER_WIDTHS, VAE_FFN, VAE_WIDTH, Layout, Widths
+from ..kernels.operands import Gate, Norm, Quantized, Rotary, TokenRows, in_float64, rotation_matrices, split_heads
 from ..kernels.portable.bounded import bounded_attention, bounded_attention_torch
+from ..kernels.portable.cubes import TORCH, TRITON, Cubes, vsa_torch
+from ..kernels.portable.heads import finish_heads, finish_heads_kitchen
 from ..kernels.portable.modulate import modulate, modulate_torch
 from ..kernels.portable.padding import GroupNorm, norm_and_pad, norm_and_pad_torch
 from ..kernels.portable.quantize import quantize_rows, quantize_runs_, quantize_torch
+from ..kernels.portable.residual import add_gated_, add_gated_torch_
 from ..kernels.portable.routing import Pattern, sparse_attention_torch
+from ..kernels.portable.swiglu import swiglu, swiglu_torch
+from . import dense
+from .interface import heads_first
+from .library import kitchen_triton_product
+from .vsa import make_cubes
 
 
 class Check(NamedTuple):
     kernel: Callable[[], Tensor | Quantized]
     twin: Callable[[], Tensor | Quantized]
+    rehearsed: bool = True  # only our own kernels can be compiled without a launch
 
     @classmethod
     def of(cls, kernel: Callable[..., Any], twin: Callable[..., Any], *operands: Any) -> Check:
         return cls(partial(kernel, *operands), partial(twin, *operands))
 
 
-def glue_checks(device: torch.device, dtype: torch.dtype) -> list[Check]:
-    if device.type != "cuda":
-        raise RuntimeError(f"the device is {device.type}")
-    if language.triton is None:
-        raise RuntimeError("Triton 3.2 or newer is not installed")
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        raise RuntimeError("the card is older than RTX 30")
-    return [Check.of(modulate, modulate_torch, *_normed(_sampler(device, dtype), VAE_WIDTH), dtype)]
+def glue(device: torch.device, dtype: torch.dtype) -> list[Check]:
+    sample = _sampler(device, dtype)
+    x, norm = _normed(sample, VAE_WIDTH)
+    heads = sample(4, 768), Rotary(sample(2, 128), 1e-5, rotation_matrices(*sample(2, 4, 48)))
+
+    def finished(finish: Callable[..., Tensor]) -> Tensor:
+        return finish(heads[0], heads[1], torch.empty_like(heads[0]), False)
+
+    def added(add_: Callable[..., None]) -> Tensor:
+        add_(residual := x.clone(), x.flip(0), Gate(norm.gain, norm.rows))
+        return residual
+
+    return [
+        Check.of(modulate, modulate_torch, x, norm, dtype),
+        Check.of(swiglu, swiglu_torch, x, True),
+        Check(partial(added, add_gated_), partial(added, add_gated_torch_)),
+        Check(partial(finished, finish_heads), partial(finished, finish_heads_kitchen)),
+    ]
 
 
-def matmul_checks(device: torch.device, with_lora: bool) -> list[Check]:
+def triton_product(device: torch.device, dtype: torch.dtype) -> list[Check]:
+    sample = _sampler(device, dtype)
+    x, w = sample(128, 512), quantize_torch(sample(256, 512))
+    product = partial(kitchen_triton_product, x, w.values, w.scales, out_dtype=dtype, convrot=True)
+    return [Check(product, lambda: in_float64(quantize_torch(x)) @ in_float64(w).T, rehearsed=False)]
+
+
+def fused_attention(device: torch.device, dtype: torch.dtype, order: Sequence[Any]) -> list[Check]:
+    q, k, v = map(heads_first, _sampler(device, dtype)(256, 3, 2, 128).unbind(1))
+    return [Check.of(partial(dense.fused_attention, order), dense.unfused_attention, q, k, v)]
+
+
+def cubes(device: torch.device, dtype: torch.dtype) -> list[Check]:
+    tiling, (q, k, v, gate) = _small_cubes(device, dtype)
+
+    def coarse_branch(gather: Any, attend_coarsely: Any, scatter: Any) -> Tensor:
+        tiles, means = zip(*(gather(each, tiling, zeros=True) for each in (q, k, v)), strict=True)
+        return scatter(tiles[2] / 8, tiling, gate, attend_coarsely(*means, None))
+
+    return [Check(partial(coarse_branch, *TRITON), partial(coarse_branch, *TORCH))]
+
+
+def matmul(device: torch.device, with_lora: bool) -> list[Check]:
     sample, widths = _sampler(device), Widths()
     x, w = sample(200, 768), quantize_torch(sample(768, 768) / 32)
     rotary = Rotary(sample(2, 128), 1e-5, rotation_matrices(*sample(2, 200, 48)))
@@ -50,11 +90,11 @@ def matmul_checks(device: torch.device, with_lora: bool) -> list[Check]:
     return [
         *_rounding_checks(sample, widths.hidden, [widths.ffn, *[widths.hidden, widths.inner] * with_lora]),
         Check.of(_rounded_runs, partial(quantize_torch, scales=widths.inner // ROTATION), sample(4, widths.inner)),
-        *_tail_checks(x, [quantize_torch(x), quantize_torch(x, scales=3)], (w, None, *lora), rotary),
+        *_epilogue_checks(x, [quantize_torch(x), quantize_torch(x, scales=3)], (w, None, *lora), rotary),
     ]
 
 
-def decoder_checks(device: torch.device, dtype: torch.dtype, int8: bool) -> list[Check]:
+def decoder(device: torch.device, dtype: torch.dtype, int8: bool) -> list[Check]:
     sample = _sampler(device, dtype)
     x, w = sample(200, 768), sample(768, 768) / 32
     rotary = Rotary(sample(2, 64).float(), 1e-5, rotation_matrices(*sample(2, 200, 24)))
@@ -62,11 +102,11 @@ def decoder_checks(device: torch.device, dtype: torch.dtype, int8: bool) -> list
     return [
         Check.of(bounded_attention, bounded_attention_torch, *split_heads(x[None] / 4, 64, interleaved=True)),
         *(_rounding_checks(sample, VAE_WIDTH, [VAE_WIDTH, VAE_FFN]) if int8 else ()),
-        *_tail_checks(x, [quantize_torch(x) if int8 else x], weight, rotary),
+        *_epilogue_checks(x, [quantize_torch(x) if int8 else x], weight, rotary),
     ]
 
 
-def encoder_checks(device: torch.device, dtype: torch.dtype) -> list[Check]:
+def encoder(device: torch.device, dtype: torch.dtype) -> list[Check]:
     sample, widths = _sampler(device, dtype), sorted(set(VAE_ENCODER_WIDTHS))
     plain = [(width, None) for width in widths[:-1]]  # the widest is never downsampled
     normed = [(width, GroupNorm(sample(width), sample(width), 1e-6)) for width in widths]
@@ -76,9 +116,12 @@ def encoder_checks(device: torch.device, dtype: torch.dtype) -> list[Check]:
     ]
 
 
-def attention_checks(device: torch.device, kind: str) -> list[Check]:
-    from ..kernels.hopper.flash import exact_flash, int8_flash
+def attention(device: torch.device, kind: str) -> list[Check]:
+    from ..kernels.hopper.flash import exact_flash, int8_flash, vsa_flash
 
+    if kind == "vsa":
+        tiling, heads = _small_cubes(device, torch.bfloat16)
+        return [Check.of(vsa_flash, vsa_torch, tiling, *heads)]
     q, k, v = _sampler(device)(300, 3, 2, 128).unbind(1)
     # Every block is kept, so that rounding cannot change the choice.
     pattern = Pattern(torch.arange(3, device=device).int(), 1, q.new_zeros(4, dtype=torch.int8), 4, pooled=True)
@@ -86,21 +129,21 @@ def attention_checks(device: torch.device, kind: str) -> list[Check]:
     return [Check.of(kernel, partial(sparse_attention_torch, pattern=pattern), q, k, v)]
 
 
-def _tail_checks(stream: Tensor, inputs: list[Any], weight: tuple[Any, ...], rotary: Rotary) -> list[Check]:
-    from ..kernels.hopper import matmul
+def _epilogue_checks(residual: Tensor, inputs: list[Any], weight: tuple[Any, ...], rotary: Rotary) -> list[Check]:
+    from ..kernels.hopper import matmul as products
 
-    w = matmul.Weight(*weight)
-    gate = Gate(stream[:1], TokenRows.from_runs([(0, len(stream), 0)], stream))
+    w = products.Weight(*weight)
+    gate = Gate(residual[:1], TokenRows.from_runs([(0, len(residual), 0)], residual))
 
     def result(function_: Any, width: int, *operands: Any) -> Tensor:
-        out = stream[:, :width].clone()
+        out = residual[:, :width].clone()
         function_(out, *operands)
         return out
 
     cases = (
-        (matmul.project_swiglu_, matmul.project_swiglu_torch_, (384, inputs[0], w, True)),
-        (matmul.project_heads_, matmul.project_heads_torch_, (768, inputs[0], [w], rotary)),
-        *((matmul.project_residual_, matmul.project_residual_torch_, (768, x, w, gate)) for x in inputs),
+        (products.project_swiglu_, products.project_swiglu_torch_, (384, inputs[0], w, True)),
+        (products.project_heads_, products.project_heads_torch_, (768, inputs[0], [w], rotary)),
+        *((products.project_residual_, products.project_residual_torch_, (768, x, w, gate)) for x in inputs),
     )
     return [Check.of(partial(result, kernel), partial(result, twin), *operands) for kernel, twin, operands in cases]
 
@@ -108,6 +151,15 @@ def _tail_checks(stream: Tensor, inputs: list[Any], weight: tuple[Any, ...], rot
 def _rounding_checks(sample: Callable[..., Tensor], normed_width: int, widths: list[int]) -> list[Check]:
     inputs = _normed(sample, normed_width), *((sample(4, width),) for width in widths)
     return [Check.of(quantize_rows, quantize_torch, *operands) for operands in inputs]
+
+
+def _small_cubes(device: torch.device, dtype: torch.dtype) -> tuple[Cubes, tuple[Tensor, ...]]:
+    """Ragged on every side. Tiles of the same parity point the same way, so that rounding cannot change the choice."""
+    layout = Layout(((0, 70, "text"), (70, 80, "audio"), (80, 230, "video")), (5, 6, 5))
+    tiling, sample = make_cubes(layout, 0.5, device), _sampler(device, dtype)
+    heads = sample(layout.tokens, 4, 2, 128)
+    heads[:, :2] += (tiling.slots // KEY_BLOCK % 2 - 0.5).view(-1, 1, 1, 1)
+    return tiling, heads.unbind(1)
 
 
 def _rounded_runs(x: Tensor) -> Quantized:

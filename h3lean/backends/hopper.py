@@ -16,7 +16,7 @@ from ..weights.formats import is_quantized
 from ..weights.layers import Linear, SideBySide
 
 
-class FusedOps:
+class HopperBackend:
     # The product takes a scale for each rotation as it is, so the compact form loses
     # nothing here. Using it always makes the result independent of free memory.
     always_compact = True
@@ -30,40 +30,47 @@ class FusedOps:
         return modulate.modulate(x, norm, self.dtype) if norm else x
 
     def project_heads(
-        self, x: Operand, qkv: Linear | SideBySide, rotary: Rotary, out: Tensor | None, interleaved: bool = False
+        self,
+        x: Operand,
+        qkv: Linear | SideBySide,
+        rotary: Rotary,
+        out: Tensor | None,
+        interleaved: bool = False,
+        parts: int = 3,
     ) -> Tensor:
         linears: Sequence[Any] = qkv.parts if isinstance(qkv, SideBySide) else [qkv]
         out = self._empty(x, len(linears) * linears[0].weight.shape[0]) if out is None else out
-        matmul.project_heads_(out, x, [self._weight(linear) for linear in linears], rotary, interleaved)
+        matmul.project_heads_(out, x, [self._weight(linear) for linear in linears], rotary, interleaved, parts)
         return out
 
     def compact_(self, out: Quantized, x: Tensor) -> None:
         quantize.quantize_runs_(out, x)
 
-    def add_projection_(self, stream: Tensor, x: Operand, linear: Linear, gate: Gate) -> None:
-        # The kernel's stages have no room for a float32 stream.
-        out = stream if stream.dtype == self.dtype else torch.zeros_like(stream, dtype=self.dtype)
+    def add_projection_(self, residual: Tensor, x: Operand, linear: Linear, gate: Gate) -> None:
+        # The kernel's stages have no room for a float32 residual.
+        out = residual if residual.dtype == self.dtype else torch.zeros_like(residual, dtype=self.dtype)
         matmul.project_residual_(out, x, self._weight(linear), gate)
-        if out is not stream:
-            stream += out
+        if out is not residual:
+            residual += out
 
     def add_mlp_(
-        self, stream: Tensor, x: Operand, expand: Linear, contract: Linear, gate_first: bool, gate: Gate
+        self, residual: Tensor, x: Operand, expand: Linear, contract: Linear, gate_first: bool, gate: Gate
     ) -> None:
-        self.add_contraction_(stream, self.expand(x, expand, gate_first), contract, gate_first, gate)
+        self.add_contraction_(residual, self.expand(x, expand, gate_first), contract, gate_first, gate)
 
     def expand(self, x: Operand, linear: Linear, gate_first: bool) -> Tensor:
         hidden = self._empty(x, len(linear.weight) // 2)
         matmul.project_swiglu_(hidden, x, self._weight(linear), gate_first)
         return hidden
 
-    def add_contraction_(self, stream: Tensor, x: Tensor, contract: Linear, gate_first: bool, gate: Gate) -> None:
-        self.add_projection_(stream, self.prepare(x, None), contract, gate)
+    def add_contraction_(self, residual: Tensor, x: Tensor, contract: Linear, gate_first: bool, gate: Gate) -> None:
+        self.add_projection_(residual, self.prepare(x, None), contract, gate)
 
     def _weight(self, linear: Linear) -> Weight:
         weight, adapter = linear.weight, linear.adapter
         if self.int8:
-            matrix = Quantized(*weight.layout_cls.get_plain_tensors(weight))
+            values, scales = weight.layout_cls.get_plain_tensors(weight)
+            matrix: Operand = Quantized(values, scales.view(-1, 1))
         else:
             matrix = (weight.dequantize() if is_quantized(weight) else weight).contiguous()
         return Weight(matrix, linear.bias, *((adapter.rounded_down, adapter.up) if adapter else ()))

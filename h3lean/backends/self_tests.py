@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from ..compare import relative_error
 from ..kernels import language
 from ..kernels.operands import Quantized, in_float64
+from ..memory import is_out_of_memory
 from ..progress import loading
 from .checks import Check
 
@@ -21,50 +22,54 @@ logger = logging.getLogger("h3lean")
 TOLERANCE = 0.03
 
 
-class Trial(NamedTuple):
+class SelfTest(NamedTuple):
     checks: Callable[..., list[Check]]
     device: torch.device
     options: tuple[Any, ...]
 
 
-_failures: dict[Trial, str | None] = {}
+_failures: dict[SelfTest, str | None] = {}
 
 
-def failure(kernels: str, trial: Trial) -> str | None:
-    if trial not in _failures:
-        run_together(kernels, [trial])
-    return _failures[trial]
+def failure(kernels: str | None, self_test: SelfTest) -> str | None:
+    if self_test not in _failures:
+        run_together(kernels, [self_test])
+    return _failures[self_test]
 
 
-def run_together(kernels: str, trials: Sequence[Trial]) -> None:
-    """Trials on one card. Their kernels compile side by side."""
-    checks: dict[Trial, list[Check]] = {}
-    for trial in trials:
-        if trial not in _failures:
-            with _noting_failure(trial):
-                checks[trial] = trial.checks(trial.device, *trial.options)
+def run_together(kernels: str | None, self_tests: Sequence[SelfTest]) -> None:
+    """Self-tests on one card. Their `kernels` compile side by side; None says that there are none to compile."""
+    checks: dict[SelfTest, list[Check]] = {}
+    for self_test in self_tests:
+        if self_test not in _failures:
+            with _noting_failure(self_test):
+                checks[self_test] = self_test.checks(self_test.device, *self_test.options)
     if not checks:
         return
-    launchers = [check.kernel for each in checks.values() for check in each][::-1]  # the slowest start first
-    with loading(kernels), torch.cuda.device(trials[0].device), language.compiling(launchers):
-        for trial, each in checks.items():
-            with _noting_failure(trial):
+    launchers = [check.kernel for each in checks.values() for check in each if check.rehearsed]
+    with ExitStack() as stack:
+        if kernels:
+            stack.enter_context(loading(kernels))
+            stack.enter_context(torch.cuda.device(self_tests[0].device))
+            stack.enter_context(language.compiling(launchers[::-1]))  # the slowest start first
+        for self_test, each in checks.items():
+            with _noting_failure(self_test):
                 for check in each:
                     _require_close(check.kernel(), check.twin())
-                _failures[trial] = None
+                _failures[self_test] = None
 
 
 @contextmanager
-def _noting_failure(trial: Trial) -> Iterator[None]:
+def _noting_failure(self_test: SelfTest) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # a missing C compiler, an older Triton, a changed Gluon: all end the same way
-        logger.debug("h3lean: %s failed", trial.checks.__name__, exc_info=True)
-        _failures[trial] = (str(error).strip() or type(error).__name__).splitlines()[-1].strip()
+        if is_out_of_memory(error):  # which says nothing about the kernel
+            raise
+        logger.debug("h3lean: %s failed", self_test.checks.__name__, exc_info=True)
+        _failures[self_test] = (str(error).strip() or type(error).__name__).splitlines()[-1].strip()
 
 
 def _require_close(actual: Tensor | Quantized, expected: Tensor | Quantized) -> None:
     if not relative_error(in_float64(actual), in_float64(expected)) < TOLERANCE:
-        raise RuntimeError(f"Triton {language.triton.__version__} compiled a kernel that gives wrong results")
+        raise RuntimeError("a kernel gives wrong results on this card")

@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.exact import exact_attention
-from ..backends.select import Platform
-from ..backends.sparse import sparse_attention
+from ..backends.select import Platform, exact_attention, sparse_attention
 from ..errors import UnsupportedError
-from ..geometry import Clip
+from ..geometry import Clip, Layout
 from ..settings import Settings, Sparse
 from . import synthetic
 
@@ -85,7 +83,7 @@ class ComfySubject:
         if settings:
             patcher = make_lean(patcher, **vars(settings))
         latents = sample(patcher, clip, steps)
-        self.report = patcher.get_attachment(KEY).engine.report if settings else ""
+        self.report = patcher.get_attachment(KEY).run.record.summary if settings else ""
         return latents
 
 
@@ -95,11 +93,7 @@ def _host_attention(name: str, clip: Clip, device: torch.device) -> Any:
 
     if name == "int8":
         return get_attention_function("comfy_kitchen_int8")
-    platform, prefix = Platform(device, torch.bfloat16, "kitchen"), synthetic.TEXT_TOKENS + clip.audio_tokens
-    sparse = (
-        sparse_attention(Sparse(min_tokens=0), platform, prefix + clip.video_tokens, [(0, prefix)])
-        if name == "sol"
-        else None
-    )
+    platform, layout = Platform(device, torch.bfloat16, "kitchen"), Layout.of_clip(clip, synthetic.TEXT_TOKENS)
+    sparse = sparse_attention(Sparse(min_tokens=0), platform, layout) if name == "sol" else None
     run = (sparse or exact_attention(platform)).run
     return lambda q, k, v, *_, **__: run(*(each[0].transpose(0, 1) for each in (q, k, v)))[None]

@@ -53,6 +53,9 @@ def load(tensors: dict[str, Any], dtype: torch.dtype) -> Any:
             time_embed_hidden_dim=synthetic.TIME_WIDTH,
             time_embed_dim=synthetic.TIME_WIDTH,
         )
+    if "blocks.0.attn.to_gate_compress.weight" in tensors:
+        for block in model.transformer_blocks:
+            block.attn.to_gate_compress = nn.Linear(hidden, inner, bias=False, device="meta")
     renamed = {new: tensor for name, weight in tensors.items() for new, tensor in _convert(name, weight)}
     generator, device = torch.Generator().manual_seed(2), tensors["rope.inv_freq"].device
     for name, parameter in list(model.named_parameters()):

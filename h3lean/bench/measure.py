@@ -38,12 +38,12 @@ class StepMeter:
         return result, time.perf_counter() - start, torch.cuda.max_memory_allocated() - before
 
     def _on_cpu(self, step: Callable[[], Any]) -> tuple[Any, float, int]:
-        with _Allocations() as allocations:
+        with Allocations() as allocations:
             start = time.perf_counter()
             return step(), time.perf_counter() - start, allocations.peak
 
 
-class _Allocations(TorchDispatchMode):
+class Allocations(TorchDispatchMode):
     """Torch keeps no count of CPU memory, so this adds up the storages that operations return."""
 
     live = peak = 0
@@ -51,8 +51,8 @@ class _Allocations(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
         known = _storages((args, kwargs))
-        for address, storage in _storages(result).items():
-            if address not in known:
+        for key, storage in _storages(result).items():
+            if key not in known:
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
         return result
@@ -64,7 +64,7 @@ class _Allocations(TorchDispatchMode):
 
 def _storages(tree: Any) -> dict[int, torch.UntypedStorage]:
     return {
-        each.untyped_storage().data_ptr(): each.untyped_storage()
+        id(each.untyped_storage()): each.untyped_storage()
         for each in tree_leaves(tree)
         if type(each) in (Tensor, torch.nn.Parameter)
     }

@@ -6,9 +6,10 @@ import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..geometry import FIRST_FRAMES, FPS, FRAME_STEP, TILE, Clip, Widths, ceil_div
-from ..plan import Plan, Room, Route, Workload, choose, least_bytes
-from ..settings import Settings
+from ..backends import costs
+from ..geometry import FIRST_FRAMES, FPS, FRAME_STEP, Clip, Layout, Widths, ceil_div
+from ..plan import Plan, Room, Workload, choose, least_bytes
+from ..settings import Settings, Sparse
 from ..units import GIB
 from .quantities import MOST_FRAMES
 
@@ -20,12 +21,11 @@ HOST_BYTES = 2 * GIB  # the CUDA context, ComfyUI's reserve and its buffers for 
 WEIGHT_BYTES = {"int8": 18 * GIB, "bf16": 36 * GIB}
 STOCK_BYTES_PER_TOKEN = {"int8": 115_900, "bf16": 130_200}
 
-# What each attention kernel tells the planner: its scratch and its tile of queries.
 KERNELS = {
-    ("hopper", "exact"): (1.0, 192),
-    ("hopper", "int8"): (2.05, 192),
-    ("rtx", "exact"): (1.05, TILE),
-    ("rtx", "int8"): (2.55, TILE),
+    ("hopper", "exact"): costs.HOPPER_EXACT,
+    ("hopper", "int8"): costs.HOPPER_INT8,
+    ("rtx", "exact"): costs.TORCH_EXACT,
+    ("rtx", "int8"): costs.KITCHEN_INT8,
 }
 
 
@@ -38,6 +38,8 @@ class Setup:
     memory: str
     lora: bool
     extra_tokens: int
+    sparse: str | None = None
+    density: float = Sparse.density
 
     @property
     def free_bytes(self) -> int:
@@ -45,20 +47,18 @@ class Setup:
 
     def workload(self, clip: Clip) -> Workload:
         widths, int8 = Widths(), self.weights == "int8"
-        route = Route.FUSED if int8 and self.card == "hopper" else Route.WEIGHTS
-        scratch, query_tile = KERNELS[self.card, self.attention]
-        return Workload(
-            clip.tokens + self.extra_tokens,
-            widths,
-            attention_route=route,
-            mlp_route=route,
-            can_compact=int8,
-            folds_swiglu=int8,
-            attention_scratch=scratch,
-            # A LoRA is merged through two bf16 copies of the MLP's weights.
-            weight_copy_bytes=2 * 2 * 3 * widths.hidden * widths.ffn if self.lora else 0,
-            query_tile=query_tile,
-        )
+        layout, hopper = Layout.of_clip(clip, self.extra_tokens), self.card == "hopper"
+        product = costs.Product.COMPILED if int8 else costs.Product.FLOAT
+        library = costs.LibraryCosts(widths, product=product, can_compact=int8, folds_swiglu=int8)
+        backend = costs.HopperCosts(widths) if int8 and hopper else library
+        kernels = [KERNELS[self.card, self.attention]]
+        if self.sparse == "vsa":
+            kernels.append(costs.vsa_costs(hopper, layout.tokens, sum(layout.tiles), self.density))
+        elif self.sparse:
+            kernels.append(costs.block_sparse_costs(hopper, layout.tokens, self.density))
+        # A LoRA is merged through two bf16 copies of the MLP's weights.
+        copies = 2 * 2 * 3 * widths.hidden * widths.ffn if self.lora else 0
+        return Workload(layout.tokens, (backend,), (backend,), tuple(kernels), weight_copy_bytes=copies)
 
     def plan(self, clip: Clip) -> Plan | None:
         room = Room(self.free_bytes, WEIGHT_BYTES[self.weights])

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from ..backends.select import Platform
 from ..geometry import PIXELS_PER_LATENT
-from ..sampling.engine import Host
+from ..sampling.retry import Host
 from ..vae.block import BlockRunner, DecoderBlock, why_not_fused
 from ..vae.needs import UNLIMITED, Allowance, window_needs
 from ..vae.recovery import Needs, Recovery
-from ..vae.shares import SharedBlocks, choose_cards
+from ..vae.shards import ShardedBlocks, choose_cards
 from ..vae.tiles import TileBatches
 from .modules import replaced
 
@@ -39,7 +39,7 @@ class LeanDecoder:
         blocks = {} if reason and only_fused else blocks
         self._runners = {module: BlockRunner(block, platform, fused=not reason) for module, block in blocks.items()}
         self._queued: collections.deque[torch.cuda.Event] = collections.deque()
-        self._shared: SharedBlocks | None = None
+        self._sharded: ShardedBlocks | None = None
 
         hosts = len(decoder.transformer_blocks) - len(blocks)
         self._code = "host" if hosts else "library" if reason else "fused"
@@ -50,7 +50,7 @@ class LeanDecoder:
         """Call `spread` first: several cards need a large batch to share."""
         height, width = (side * PIXELS_PER_LATENT for side in latent_shape[-2:])
         size, channels = self._platform.dtype.itemsize, self.decoder.proj_out.in_features
-        return window_needs(height, width, size, channels, self._code, UNLIMITED if self._shared else allowance)
+        return window_needs(height, width, size, channels, self._code, UNLIMITED if self._sharded else allowance)
 
     def spread(self, devices: str, latent_shape: Sequence[int]) -> None:
         """Let the cards that `devices` allows take some of each batch."""
@@ -60,7 +60,7 @@ class LeanDecoder:
         if len(runners) < len(self.decoder.transformer_blocks):
             logger.warning("h3lean: one card decodes, as some blocks run through the host's own code")
         elif len(cards := choose_cards(devices, runners, latent_shape)) > 1:
-            self._shared = SharedBlocks(runners, cards)
+            self._sharded = ShardedBlocks(runners, cards)
             self.report += f", on {' and '.join(map(str, cards))}"
 
     @contextmanager
@@ -72,9 +72,9 @@ class LeanDecoder:
         batches = TileBatches(self.decoder, lambda: recovery.batch)
         lean_window = functools.partial(batches.window, getattr(vae, window))
         with ExitStack() as stack:
-            if self._shared:
-                lean_window = functools.partial(self._shared.guard, lean_window)
-                stack.callback(self._shared.release)
+            if self._sharded:
+                lean_window = functools.partial(self._sharded.guard, lean_window)
+                stack.callback(self._sharded.release)
             for module in self.decoder.transformer_blocks:
                 forward = functools.partial(self._block, module, module.forward, recovery.host, adapt)
                 stack.enter_context(replaced(module, "forward", forward))
@@ -88,7 +88,7 @@ class LeanDecoder:
         host.check_interrupt()
         if module in self._runners and len(args) == 2 and not kwargs:
             runner, operands = self._runners[module], adapt(module, *args)
-            result = self._shared(runner, *operands) if self._shared else runner(*operands)
+            result = self._sharded(runner, *operands) if self._sharded else runner(*operands)
         else:
             result = host_forward(*args, **kwargs)
         if result.is_cuda:

@@ -40,3 +40,18 @@ def has_hooks(module: Any) -> bool:
 
 def is_patched(module: Any) -> bool:
     return has_own_forward(module) or has_hooks(module)
+
+
+def uncompiled(module: Any) -> Any:
+    """The module that torch.compile has wrapped, or the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def captured(function: Any) -> dict[str, Any]:
+    """The variables that a closure holds."""
+    cells = getattr(function, "__closure__", None) or ()
+    return (
+        {name: cell.cell_contents for name, cell in zip(function.__code__.co_freevars, cells, strict=True)}
+        if cells
+        else {}
+    )

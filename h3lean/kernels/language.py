@@ -31,6 +31,7 @@ def jit(function: Callable[..., Any], dialect: Any = triton) -> Any:
     # Triton builds symbol names from the module's, which under ComfyUI is a file path.
     function.__module__ = "h3lean"
     varying = ["tokens", "heads", "dense_tiles", "kept", "rank", "height", "columns_in", "before", "front"]
+    varying += ["tiles", "prefix", "dense_size", "sparse_size"]
     kernel = dialect.jit(function, do_not_specialize=varying, do_not_specialize_on_alignment=["scales"])
     kernel.run = functools.partial(_run, kernel.run)
     return kernel

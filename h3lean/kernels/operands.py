@@ -16,13 +16,12 @@ class TokenRows:
     """Which row of a modulation table each token uses, as runs for torch and as an index for Triton."""
 
     runs: tuple[Run, ...]
-    index: Tensor
+    index: Tensor  # int32 [tokens]
 
     @classmethod
-    def from_runs(cls, runs: Iterable[Run], like: Tensor, zeros: Tensor | None = None) -> TokenRows:
-        """`zeros` is a place for the index."""
+    def from_runs(cls, runs: Iterable[Run], like: Tensor) -> TokenRows:
         runs = tuple((start, stop, row.to(like.device) if torch.is_tensor(row) else row) for start, stop, row in runs)
-        index = like.new_zeros(len(like), dtype=torch.int32) if zeros is None else zeros
+        index = like.new_zeros(len(like), dtype=torch.int32)
         for start, stop, row in runs:
             index[start:stop] = row
         return cls(runs, index)
@@ -52,7 +51,7 @@ class TokenRows:
 class Norm:
     """RMS norm with modulation: `x / rms(x) * gain[row] + shift[row]`."""
 
-    gain: Tensor
+    gain: Tensor  # [table rows, width]
     shift: Tensor
     eps: float
     rows: TokenRows
@@ -65,7 +64,7 @@ class Norm:
 class Gate:
     """The residual update `x += table[row] * update`."""
 
-    table: Tensor
+    table: Tensor  # [table rows, width]
     rows: TokenRows
 
     def __getitem__(self, span: slice) -> Gate:
@@ -79,7 +78,7 @@ class Gate:
 class Rotary:
     """Per-head RMS norm of Q and K, then split-half RoPE by `[tokens, pairs, 2, 2]` rotation matrices."""
 
-    weights: Tensor  # Q's, then K's
+    weights: Tensor  # [2, head_dim]: Q's, then K's
     eps: float
     matrices: Tensor
 
@@ -91,19 +90,19 @@ def rotation_matrices(cos: Tensor, sin: Tensor) -> Tensor:
     return torch.stack([cos, -sin, sin, cos], dim=2).unflatten(2, (2, 2))
 
 
-def split_heads(qkv: Tensor, head_dim: int, interleaved: bool) -> tuple[Tensor, ...]:
-    """Q, K and V as `[..., heads, head_dim]` views of a projection."""
+def split_heads(qkv: Tensor, head_dim: int, interleaved: bool, parts: int = 3) -> tuple[Tensor, ...]:
+    """Q, K, V and any gate as `[..., heads, head_dim]` views of a projection."""
     if interleaved:
-        return qkv.unflatten(-1, (-1, 3, head_dim)).unbind(-2)
-    return qkv.unflatten(-1, (3, -1, head_dim)).unbind(-3)
+        return qkv.unflatten(-1, (-1, parts, head_dim)).unbind(-2)
+    return qkv.unflatten(-1, (parts, -1, head_dim)).unbind(-3)
 
 
 @dataclass(frozen=True)
 class Quantized:
     """Rotated INT8 rows, with one float32 scale for each row or for each rotation in a row."""
 
-    values: Tensor
-    scales: Tensor
+    values: Tensor  # int8 [rows, width]
+    scales: Tensor  # [rows, 1] or [rows, width / 256]
 
     @classmethod
     def empty(cls, rows: int, width: int, scales: int, device: torch.device) -> Quantized:

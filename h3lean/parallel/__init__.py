@@ -1,1 +1,1 @@
-"""One forward on several cards: shares of heads and tokens, and the transports between them."""
+"""One forward on several cards: shards of heads and tokens, and the transports between them."""

@@ -1,14 +1,12 @@
-"""From the `devices` setting to the cards of this process that can take a share."""
+"""From the `devices` setting to the cards of this process that can take a shard."""
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 
 import torch
 
-from ..backends.select import Platform
 from ..errors import UnsupportedError
 from ..plan import Room
 from ..units import MIB
@@ -85,21 +83,6 @@ def _fault(device: torch.device, cards: Sequence[torch.device], why_not: WhyNot)
         return why_not(device)
     except RuntimeError as error:  # a card may be full, locked by another process, or too old for this torch
         return "failed: " + str(error).partition("\n")[0].partition(". ")[0]
-
-
-def why_not_alike(platform: Platform, device: torch.device) -> str | None:
-    """Every card runs the kernels chosen for the model's card, or the result would depend on the shares."""
-    other = dataclasses.replace(platform, device=device)
-    if device.type != platform.device.type and platform.dtype != torch.float32:
-        return f"cannot run the {platform.dtype} kernels of {platform.device}"
-    if device.type == platform.device.type == "cuda":
-        least = (8, 0) if platform.dtype == torch.bfloat16 else (7, 5)
-        if torch.cuda.get_device_capability(device) < min(least, torch.cuda.get_device_capability(platform.device)):
-            return f"is too old for {platform.dtype} kernels"
-    for why_no, remedy in ((Platform.why_no_triton, "no_triton"), (Platform.why_no_hopper_matmul, "kitchen")):
-        if why_no(platform) is None and why_no(other):
-            return f"cannot run the kernels of {platform.device}, as {why_no(other)} (set kernels={remedy})"
-    return None
 
 
 def free_bytes(device: torch.device, reserve: int = RESERVE) -> int:

@@ -1,4 +1,4 @@
-"""Shares in one process. One thread queues the work of all cards, and copies run on streams of their own."""
+"""Shards in one process. One thread queues the work of all cards, and copies run on streams of their own."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from .transport import Wait, as_bytes
 STAGING_BYTES, STAGING_BUFFERS = 16 * MIB, 3
 
 Copies = list[tuple[Tensor, Tensor]]
-Posted = dict[tuple[int, int], list[tuple[Sequence[Tensor], Any]]]  # by source and target, each with a mark
+Posted = dict[tuple[int, int], list[tuple[Sequence[Tensor], Any]]]  # by source and target, each with an event
 
 
-class Lane:
+class Stream:
     """A queue of work: a CUDA stream, or the CPU, whose work is done by the time it is queued."""
 
     def __init__(self, stream: torch.cuda.Stream | None) -> None:
@@ -33,14 +33,14 @@ class Lane:
         """This makes the stream's card the current one too, which is where Triton launches."""
         return torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext()
 
-    def mark(self) -> Any:
+    def record_event(self) -> Any:
         return self.stream and self.stream.record_event()
 
-    def wait(self, mark: Any) -> None:
-        if mark and self.stream:
-            self.stream.wait_event(mark)
-        elif mark:
-            mark.synchronize()
+    def wait(self, event: Any) -> None:
+        if event and self.stream:
+            self.stream.wait_event(event)
+        elif event:
+            event.synchronize()
 
     def drain(self) -> None:
         if self.stream:
@@ -48,7 +48,7 @@ class Lane:
 
 
 @functools.cache
-def _streams(device: torch.device, _share: int) -> list[torch.cuda.Stream]:
+def _streams(device: torch.device, _shard: int) -> list[torch.cuda.Stream]:
     """Kept, because torch reuses freed memory only on the stream that allocated it."""
     return [torch.cuda.Stream(device, priority) for priority in (0, -1, -1)]
 
@@ -62,12 +62,12 @@ class Staging:
 
 
 class Card:
-    def __init__(self, device: torch.device, share: int) -> None:
+    def __init__(self, device: torch.device, shard: int) -> None:
         self.device = device
-        streams: list[Any] = [*_streams(device, share)] if device.type == "cuda" else [None] * 3
-        if device.type == "cuda" and share == 0:
+        streams: list[Any] = [*_streams(device, shard)] if device.type == "cuda" else [None] * 3
+        if device.type == "cuda" and shard == 0:
             streams[0] = torch.cuda.current_stream(device)
-        self.work, self.outgoing, self.incoming = map(Lane, streams)
+        self.work, self.outgoing, self.incoming = map(Stream, streams)
 
     @functools.cached_property
     def staging(self) -> collections.deque[Staging]:
@@ -82,7 +82,7 @@ class Card:
         with target.incoming.active(), self.outgoing.active():
             for sent, received in copies:
                 received.copy_(sent, non_blocking=True)
-        return self.outgoing.mark()
+        return self.outgoing.record_event()
 
     def copy_through_host(self, target: Card, copies: Copies) -> Any:
         """In pieces, so that one leaves this card while the one before it enters the other."""
@@ -94,11 +94,11 @@ class Card:
                 self.outgoing.wait(staging.emptied)
                 with self.outgoing.active():
                     piece.copy_(sent[span], non_blocking=True)
-                target.incoming.wait(self.outgoing.mark())
+                target.incoming.wait(self.outgoing.record_event())
                 with target.incoming.active():
                     received[span].copy_(piece, non_blocking=True)
-                staging.emptied = target.incoming.mark()
-        return target.incoming.mark()
+                staging.emptied = target.incoming.record_event()
+        return target.incoming.record_event()
 
 
 class LocalTransport:
@@ -109,25 +109,25 @@ class LocalTransport:
         self, devices: Sequence[torch.device], is_direct: Callable[[torch.device, torch.device], bool]
     ) -> None:
         self.devices, self._is_direct = dict(enumerate(devices)), is_direct
-        self.cards = [Card(device, share) for share, device in enumerate(devices)]
+        self.cards = [Card(device, shard) for shard, device in enumerate(devices)]
         self._sent: Posted = collections.defaultdict(list)
         self._received: Posted = collections.defaultdict(list)
 
-    def turn(self, share: int) -> AbstractContextManager[Any]:
-        return self.cards[share].work.active()
+    def turn(self, shard: int) -> AbstractContextManager[Any]:
+        return self.cards[shard].work.active()
 
-    def send(self, share: int, peer: int, tensors: Sequence[Tensor]) -> None:
-        self._sent[share, peer].append((tensors, self.cards[share].work.mark()))
+    def send(self, shard: int, peer: int, tensors: Sequence[Tensor]) -> None:
+        self._sent[shard, peer].append((tensors, self.cards[shard].work.record_event()))
 
-    def receive(self, share: int, peer: int, tensors: Sequence[Tensor]) -> None:
+    def receive(self, shard: int, peer: int, tensors: Sequence[Tensor]) -> None:
         # Work that is still queued may be using the memory that new tensors got.
-        self._received[peer, share].append((tensors, self.cards[share].work.mark()))
+        self._received[peer, shard].append((tensors, self.cards[shard].work.record_event()))
 
     def start(self) -> Wait:
         running = []
         # Each card sends to its next neighbour first, so that no two compete for one receiver.
         for pair in sorted(self._sent, key=lambda pair: (pair[1] - pair[0]) % len(self.cards)):
-            source, target = (self.cards[share] for share in pair)
+            source, target = (self.cards[shard] for shard in pair)
             copy = source.copy_directly if self._is_direct(source.device, target.device) else source.copy_through_host
             for (sent, written), (received, free) in zip(self._sent.pop(pair), self._received.pop(pair), strict=True):
                 source.outgoing.wait(written)
@@ -143,12 +143,15 @@ class LocalTransport:
 
         return wait
 
-    def require_same(self, stream: Tensor) -> None:
+    def require_same(self, residual: Tensor) -> None:
         """There is one process."""
+
+    def agree(self, decision: bool) -> bool:
+        return decision
 
     def drain(self) -> None:
         for card in self.cards:
-            for lane in (card.work, card.outgoing, card.incoming):
-                lane.drain()
+            for stream in (card.work, card.outgoing, card.incoming):
+                stream.drain()
         self._sent.clear()
         self._received.clear()

@@ -34,7 +34,7 @@ def _nanoseconds(work: Callable[[], object], devices: Iterable[torch.device]) ->
 
 @functools.cache
 def measure(device: torch.device) -> tuple[float, int]:
-    """The card's speed, as a share of an H100's, and its processors."""
+    """The card's speed, as a share of an H100's, and its SM count."""
     on_gpu = device.type == "cuda"
     size, dtype = (4096, torch.float16) if on_gpu else (128, torch.float32)
     x = torch.randn(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
@@ -54,9 +54,9 @@ def _copy(transport: Transport, pairs: Sequence[tuple[int, int]], tensors: dict[
 
 
 def link_speed(transport: Transport, pairs: Sequence[tuple[int, int]]) -> float:
-    """Bytes a nanosecond, while each of `pairs` of shares copies."""
+    """Bytes a nanosecond, while each of `pairs` of shards copies."""
     devices = transport.devices
-    tensors = {share: torch.empty(2, SAMPLE_BYTES, dtype=torch.uint8, device=devices[share]) for share in devices}
+    tensors = {shard: torch.empty(2, SAMPLE_BYTES, dtype=torch.uint8, device=devices[shard]) for shard in devices}
     return SAMPLE_BYTES / _nanoseconds(lambda: _copy(transport, pairs, tensors), devices.values())
 
 

@@ -1,4 +1,4 @@
-"""One share in each process of `torch.distributed`. Every process has the model and gets the whole result."""
+"""One shard in each process of `torch.distributed`. Every process has the model and gets the whole result."""
 
 from __future__ import annotations
 
@@ -32,13 +32,13 @@ class RankTransport:
         self.devices = {self.home: device}
         self._posted: list[distributed.P2POp] = []
 
-    def turn(self, share: int) -> AbstractContextManager[Any]:
+    def turn(self, shard: int) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
-    def send(self, share: int, peer: int, tensors: Sequence[Tensor]) -> None:
+    def send(self, shard: int, peer: int, tensors: Sequence[Tensor]) -> None:
         self._posted += [distributed.P2POp(distributed.isend, as_bytes(tensor), peer) for tensor in tensors]
 
-    def receive(self, share: int, peer: int, tensors: Sequence[Tensor]) -> None:
+    def receive(self, shard: int, peer: int, tensors: Sequence[Tensor]) -> None:
         self._posted += [distributed.P2POp(distributed.irecv, as_bytes(tensor), peer) for tensor in tensors]
 
     def start(self) -> Wait:
@@ -52,11 +52,14 @@ class RankTransport:
 
         return wait
 
-    def require_same(self, stream: Tensor) -> None:
-        samples = self.from_every_rank(stream[:, :16].float())
+    def require_same(self, residual: Tensor) -> None:
+        samples = self.from_every_rank(residual[:, :16].float())
         # Unlike cards may round the embedding differently.
         if ((samples - samples[0]).norm(dim=2) > 0.1 * samples[0].norm(dim=1)).any():
             raise UnsupportedError("The ranks got different inputs. Give each the same prompt, and the same seed.")
+
+    def agree(self, decision: bool) -> bool:
+        return bool(self.from_every_rank(torch.tensor([int(decision)], device=self.device)).all())
 
     def drain(self) -> None:
         """Transfers end with their peers, and torchrun ends all processes when one fails."""
@@ -68,7 +71,7 @@ class RankTransport:
 
     def capacities(self, work: Workload, settings: Settings, room: Room) -> list[Capacity]:
         """The same list in every process, so that all arrive at the same split."""
-        job = zlib.crc32(repr((dataclasses.replace(work, processors=0), settings)).encode())
+        job = zlib.crc32(repr((dataclasses.replace(work, sm_count=0), settings)).encode())
         jobs = self.from_every_rank(torch.tensor([job], device=self.device))  # NCCL must start with a collective
         if (jobs != job).any():
             raise UnsupportedError(
@@ -80,6 +83,6 @@ class RankTransport:
         numbers = [*measure(self.device), link, room.free_bytes, room.weight_bytes]
         table = self.from_every_rank(torch.tensor(numbers, dtype=torch.float64, device=self.device)).tolist()
         return [
-            Capacity(f"rank {rank}", speed, int(processors), link, Room(int(free), int(weights)), has_model=True)
-            for rank, (speed, processors, link, free, weights) in enumerate(table)
+            Capacity(f"rank {rank}", speed, int(sm_count), link, Room(int(free), int(weights)), has_model=True)
+            for rank, (speed, sm_count, link, free, weights) in enumerate(table)
         ]

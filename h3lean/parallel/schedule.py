@@ -1,6 +1,6 @@
-"""One block over several shares. Written once, for cards in one process and for ranks of many.
+"""One block over several shards. Written once, for cards in one process and for ranks of many.
 
-In each round, the shares that hold tokens project them onto a few heads of every share, and each share
+In each round, the shards that hold tokens project them onto a few heads of every shard, and each shard
 attends with its own. Meanwhile the next round's projections travel there and the last round's results
 travel back. Then each finishes the block on its own tokens, which it keeps for the next block.
 """
@@ -9,64 +9,81 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from ..backends.interface import Attention
-from ..backends.kernels import Kernels
+from ..backends.interface import Attention, Backend
+from ..backends.select import Backends
 from ..errors import UnsupportedError
 from ..kernels.operands import Rotary
 from ..sampling.modulation import Modulation
 from ..sampling.schedule import Schedule
 from ..weights.layers import AttentionLayers, Layer, MlpLayers, select_heads
 from .split import Split
-from .transport import Transport, Wait, deliver, gather, holding, lend, nonempty_spans
+from .transport import Transport, Wait, copy_to, deliver, gather, holding, nonempty_spans
 from .worker import Round, Worker
 
 
 class ShardedSchedule(Schedule):
     def __init__(
-        self, split: Split, kernels: Kernels, check_interrupt: Callable[[], None], transport: Transport
+        self, split: Split, backends: Backends, check_interrupt: Callable[[], None], transport: Transport
     ) -> None:
-        super().__init__(split, kernels, check_interrupt)
-        self.transport, self._shares = transport, split.shares
-        self._schedules = [Schedule(share.plan, kernels, check_interrupt) for share in split.shares]
-        self._tokens = nonempty_spans(share.tokens for share in split.shares)
-        self._stream: Tensor | None = None  # the residual, while it is out of date
-        self._rows: dict[int, tuple[Tensor, Tensor]] = {}  # the shares' parts of it, and their rotations
+        super().__init__(split, backends, check_interrupt)
+        self.transport, self._shards = transport, split.shards
+        self._schedules = [Schedule(shard.plan, backends, check_interrupt) for shard in split.shards]
+        self._tokens = nonempty_spans(shard.tokens for shard in split.shards)
+        self._residual: Tensor | None = None  # the residual, while it is out of date
+        self._rows: dict[int, tuple[Tensor, Tensor]] = {}  # the shards' parts of it, and their rotations
+        self._unread, self._block = range(0), 0
+
+    @contextmanager
+    def in_sequence(self, unread: range) -> Iterator[None]:
+        self._unread, self._block = unread, 0
+        try:
+            yield
+        finally:
+            self.close()
+
+    def agree(self, decision: bool) -> bool:
+        return self.transport.agree(decision)
+
+    def close(self) -> None:
+        self.transport.drain()
+        self._unread, self._residual, self._rows = range(0), None, {}
 
     def add_block_(
         self,
-        stream: Tensor,
+        residual: Tensor,
         layers: tuple[AttentionLayers, MlpLayers],
         modulations: Sequence[Modulation],
         rotary: Rotary,
         attention: Attention,
     ) -> None:
-        if len(stream) != sum(share.tokens for share in self._shares):  # a patch added or dropped tokens
-            return super().add_block_(stream, layers, modulations, rotary, attention)
-        if stream.device != self.transport.devices[self.transport.home]:
+        if len(residual) != sum(shard.tokens for shard in self._shards):  # a patch added or dropped tokens
+            return super().add_block_(residual, layers, modulations, rotary, attention)
+        if residual.device != self.transport.devices[self.transport.home]:
             raise UnsupportedError("The model's blocks lie on several cards. Load it onto one, or disable `devices`.")
         self._keep_pace()
         tokens, (first, second) = self._tokens, modulations
-        if self._stream is None:
-            self._spread(stream, rotary.matrices)
-        elif stream.data_ptr() != self._stream.data_ptr():
+        layers = layers[0].with_gate(attention.costs.gated), layers[1]
+        if self._residual is None:
+            self._spread(residual, rotary.matrices)
+        elif residual.data_ptr() != self._residual.data_ptr():
             raise UnsupportedError("Something moved the residual between blocks. Use split=heads, or one card.")
-        lent = self._lend(tokens, lambda span: (first[span], rotary.weights))
+        copied = self._copy_to(tokens, lambda span: (first[span], rotary.weights))
         operands = {
-            share: (rows, lent[share][0], Rotary(lent[share][1], rotary.eps, matrices))
-            for share, (rows, matrices) in self._rows.items()
+            shard: (rows, copied[shard][0], Rotary(copied[shard][1], rotary.eps, matrices))
+            for shard, (rows, matrices) in self._rows.items()
         }
-        ops = self.kernels.ops(layers[0], stream.dtype)
+        ops = self.backends.of(layers[0], residual.dtype)
         with ExitStack() as borrowed:
             rest: dict[int, tuple[Layer, MlpLayers, Modulation]] = {}
 
-            def lend_the_rest() -> None:
+            def send_the_rest() -> None:
                 out, mlp = layers[0].out, layers[1]
                 if self._rows.keys() - {self.transport.home}:
                     out, expand, contract = (
@@ -74,19 +91,22 @@ class ShardedSchedule(Schedule):
                         for layer in (out, mlp.expand, mlp.contract)
                     )
                     mlp = replace(mlp, expand=expand, contract=contract)
-                rest.update(self._lend(tokens, lambda span: (out, mlp, second[span])))
+                rest.update(self._copy_to(tokens, lambda span: (out, mlp, second[span])))
 
-            attended = self._exchange_heads(ops, tokens, operands, layers[0], attention, lend_the_rest)
-            for share, (rows, modulation, _) in operands.items():
-                out, mlp, after = rest.pop(share)
-                with self.transport.turn(share):
-                    self._schedules[share].add_output_(ops, rows, attended.pop(share), out, modulation.gate)
-                    self._schedules[share].add_mlp_(rows, rows, mlp, after)
+            attended = self._exchange_heads(ops, tokens, operands, layers[0], attention, send_the_rest)
+            for shard, (rows, modulation, _) in operands.items():
+                out, mlp, after = rest.pop(shard)
+                with self.transport.turn(shard):
+                    self._schedules[shard].add_output_(ops, rows, attended.pop(shard), out, modulation.gate)
+                    self._schedules[shard].add_mlp_(rows, rows, mlp, after)
+        if self._block not in self._unread:
+            self._gather_()
+        self._block += 1
         return None
 
     def add_attention_(
         self,
-        stream: Tensor,
+        residual: Tensor,
         x: Tensor,
         layers: AttentionLayers,
         modulation: Modulation,
@@ -95,58 +115,65 @@ class ShardedSchedule(Schedule):
     ) -> None:
         """Inside a block that a patch runs, only the heads can be shared."""
         self._keep_pace()
-        self.collect_()
-        ops, operands = self.kernels.ops(layers, x.dtype), {0: (x, modulation, rotary)}
+        layers = layers.with_gate(attention.costs.gated)
+        ops, operands = self.backends.of(layers, x.dtype), {0: (x, modulation, rotary)}
         attended = self._exchange_heads(ops, {0: slice(0, len(x))}, operands, layers, attention, lambda: None)
-        self.add_output_(ops, stream, attended.pop(0), layers.out, modulation.gate)
+        self.add_output_(ops, residual, attended.pop(0), layers.out, modulation.gate)
 
-    def collect_(self) -> None:
-        if self._stream is not None:
-            gather(self.transport, self._stream, self._tokens, {share: rows for share, (rows, _) in self._rows.items()})
-        self._stream, self._rows = None, {}
+    def _gather_(self) -> None:
+        if self._residual is not None:
+            gather(
+                self.transport, self._residual, self._tokens, {shard: rows for shard, (rows, _) in self._rows.items()}
+            )
+        self._residual, self._rows = None, {}
 
-    def _spread(self, stream: Tensor, matrices: Tensor) -> None:
-        self.transport.require_same(stream)
-        self._stream, self._rows = stream, self._lend(self._tokens, lambda span: (stream[span], matrices[span]))
+    def _spread(self, residual: Tensor, matrices: Tensor) -> None:
+        self.transport.require_same(residual)
+        self._residual, self._rows = (
+            residual,
+            self._copy_to(self._tokens, lambda span: (residual[span], matrices[span])),
+        )
 
     def _exchange_heads(
         self,
-        ops: Any,
+        ops: Backend,
         tokens: dict[int, slice],
         operands: dict[int, tuple[Tensor, Modulation, Rotary]],
         layers: AttentionLayers,
         attention: Attention,
         near_the_end: Callable[[], None],
     ) -> dict[int, Any]:
-        """The attention output for each share's tokens. What `near_the_end` posts travels during the last rounds."""
+        """The attention output for each shard's tokens. What `near_the_end` posts travels during the last rounds."""
         transport, inner = self.transport, layers.heads * layers.head_dim
-        rounds = self._rounds(tokens, layers.head_dim)
-        workers = {share: Worker(share, transport, ops, self.is_compact(ops, layers)) for share in transport.devices}
+        rounds = self._rounds(tokens, layers.head_dim, attention.costs.parts)
+        workers = {shard: Worker(shard, transport, ops, self.is_compact(ops, layers)) for shard in transport.devices}
 
         def each(step: Callable[[Worker], None]) -> Wait:
-            for share, worker in workers.items():
-                with transport.turn(share):
+            for shard, worker in workers.items():
+                with transport.turn(shard):
                     step(worker)
             return transport.start()
 
-        def lend_weights(index: int) -> dict[int, Any]:
+        def send_weights(index: int) -> dict[int, Any]:
             if index == len(rounds) or not operands:
                 return {}
-            projections = {share: select_heads(qkv, columns, inner) for share, columns in rounds[index].columns.items()}
-            return self._lend(tokens, lambda _: projections)
+            projections = {shard: select_heads(qkv, columns, inner) for shard, columns in rounds[index].columns.items()}
+            return self._copy_to(tokens, lambda _: projections)
 
         def project(index: int) -> Wait:
-            weights.append(lend_weights(index + 1))
+            weights.append(send_weights(index + 1))
             now = weights.pop(0)
-            return each(lambda worker: worker.project(rounds[index], now.get(worker.share, {})))
+            return each(lambda worker: worker.project(rounds[index], now.get(worker.shard, {})))
 
         with ExitStack() as borrowed:
-            qkv = [borrowed.enter_context(layer.borrow()) for layer in layers.qkv] if operands else []
-            weights = [lend_weights(0)]
+            qkv = [borrowed.enter_context(layer.borrow()) for layer in layers.projections] if operands else []
+            weights = [send_weights(0)]
             deliver(transport)
-            for share, own in operands.items():
-                with transport.turn(share):
-                    workers[share].hold_tokens(tokens[share], inner, self._schedules[share].head_projector(ops, *own))
+            for shard, own in operands.items():
+                with transport.turn(shard):
+                    workers[shard].hold_tokens(
+                        tokens[shard], inner, self._schedules[shard].head_projector(ops, *own, attention.costs.parts)
+                    )
             arriving, returning = project(0), []
             for index, round_ in enumerate(rounds):
                 self.check_interrupt()
@@ -164,16 +191,18 @@ class ShardedSchedule(Schedule):
             rest()
             returning.pop()()
             each(functools.partial(Worker.store, round_=rounds[-1]))
-        return {share: workers[share].attended for share in operands}
+        return {shard: workers[shard].attended for shard in operands}
 
-    def _rounds(self, tokens: dict[int, slice], head_dim: int) -> list[Round]:
-        by_round = itertools.chain(*zip(*(share.groups for share in self._shares), strict=True))
-        rounds = [Round(tokens, {}, head_dim) for _ in self._shares[0].groups]
+    def _rounds(self, tokens: dict[int, slice], head_dim: int, parts: int) -> list[Round]:
+        by_round = itertools.chain(*zip(*(shard.groups for shard in self._shards), strict=True))
+        rounds = [Round(tokens, {}, head_dim, parts) for _ in self._shards[0].groups]
         for place, columns in nonempty_spans(heads * head_dim for heads in by_round).items():
-            rounds[place // len(self._shares)].columns[place % len(self._shares)] = columns
+            rounds[place // len(self._shards)].columns[place % len(self._shards)] = columns
         return rounds
 
-    def _lend(self, tokens: dict[int, slice], value_for: Callable[[slice], Any]) -> dict[int, Any]:
-        """To each share of `tokens` that is in this process."""
+    def _copy_to(self, tokens: dict[int, slice], value_for: Callable[[slice], Any]) -> dict[int, Any]:
+        """To each shard of `tokens` that is in this process."""
         here = self.transport.devices
-        return {share: lend(self.transport, share, value_for(span)) for share, span in tokens.items() if share in here}
+        return {
+            shard: copy_to(self.transport, shard, value_for(span)) for shard, span in tokens.items() if shard in here
+        }

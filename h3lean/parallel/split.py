@@ -1,4 +1,4 @@
-"""From cards' speeds, links and free memory to their shares of heads and tokens. Pure arithmetic.
+"""From cards' speeds, links and free memory to their shards of heads and tokens. Pure arithmetic.
 
 In heads mode the model's card holds all tokens. In whole-block mode others hold some too.
 """
@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 from .. import plan as single
 from ..errors import DoesNotFitError, UnsupportedError
 from ..geometry import TILE
-from ..plan import Plan, Route, Workload
+from ..plan import Plan, Workload
 from ..settings import Settings
 from ..units import GIB, MIB
-from .costs import Capacity, Costs, Share
+from .costs import Capacity, Shard, SplitCosts
 
 # Heads go in pairs, which is one rotation of the compact form.
 PAIR = 2
@@ -35,24 +35,22 @@ WORTHWHILE = 1.05
 class Split(Plan):
     """As a plan, it is the first card's."""
 
-    shares: tuple[Share, ...] = ()
+    shards: tuple[Shard, ...] = ()
 
     def describe_heads(self, heads: int) -> str:
-        shares = ", ".join(
-            f"{share.card.name} ({share.heads} heads, {share.tokens:,} tokens, {share.plan.peak_bytes / GIB:.2f} GiB)"
-            for share in self.shares
+        shards = ", ".join(
+            f"{shard.card.name} ({shard.heads} heads, {shard.tokens:,} tokens, {shard.plan.peak_bytes / GIB:.2f} GiB)"
+            for shard in self.shards
         )
-        mode = "whole blocks" if self.shares[1].tokens else "heads"
-        return f"{mode} in {len(self.shares[0].groups)} rounds on {shares}"
+        mode = "whole blocks" if self.shards[1].tokens else "heads"
+        return f"{mode} in {len(self.shards[0].groups)} rounds on {shards}"
 
 
 def choose_split(work: Workload, settings: Settings, cards: Sequence[Capacity], all_cards: bool) -> Split | None:
     """Unless `all_cards` must be used, None leaves the job to the first card alone."""
     if work.widths.heads % PAIR or (all_cards and work.widths.heads < PAIR * (len(cards) - 1)):
         raise UnsupportedError(f"{work.widths.heads} heads cannot be dealt in pairs to {len(cards)} cards.")
-    forms = [False, True] if work.can_compact else [False]
-    if work.attention_route is Route.FUSED or settings.memory == "lowest":
-        forms = forms[-1:]
+    forms = work.compact_forms[-1:] if settings.memory == "lowest" else work.compact_forms
     alone = None if all_cards else single.choose(work, settings, cards[0].room)
     for compact in forms:
         planner = Planner(work, settings, compact)
@@ -60,11 +58,11 @@ def choose_split(work: Workload, settings: Settings, cards: Sequence[Capacity], 
         if alone:
             if compact and not alone.compact:  # that form can change the result, which more cards must not
                 return None
-            to_beat = planner.nanoseconds([Share(cards[0], (work.widths.heads,), work.tokens, alone)]) / WORTHWHILE
+            to_beat = planner.nanoseconds([Shard(cards[0], (work.widths.heads,), work.tokens, alone)]) / WORTHWHILE
         for count in [len(cards)] if all_cards else range(2, len(cards) + 1):
-            shares = planner.best([each for team in _teams(cards, count) for each in planner.options(team)])
-            if shares and planner.nanoseconds(shares) < to_beat:
-                best, to_beat = shares, planner.nanoseconds(shares) / WORTHWHILE
+            shards = planner.best([each for team in _teams(cards, count) for each in planner.options(team)])
+            if shards and planner.nanoseconds(shards) < to_beat:
+                best, to_beat = shards, planner.nanoseconds(shards) / WORTHWHILE
         if best:
             return planner.finish(best)
     if all_cards:
@@ -94,38 +92,39 @@ def _groups(pairs: int, rounds: int) -> tuple[int, ...]:
     return tuple(PAIR * (pairs * (index + 1) // rounds - pairs * index // rounds) for index in range(rounds))
 
 
-class Planner(Costs):
-    def options(self, team: list[Capacity]) -> Iterator[list[Share]]:
-        """Splits that fit, each share with its leanest plan. The first few of the team hold the tokens."""
+class Planner(SplitCosts):
+    def options(self, team: list[Capacity]) -> Iterator[list[Shard]]:
+        """Splits that fit, each shard with its leanest plan. The first few of the team hold the tokens."""
         pairs = self.work.widths.heads // PAIR
         most = max(1, min(sum(card.takes_tokens for card in team), self.work.tokens // TILE))
         holder_counts = {"auto": range(1, most + 1), "heads": [1], "blocks": [most]}[self.settings.split]
         for holders, rounds in itertools.product(holder_counts, range(1, pairs + 1)):
             groups = self._deal_heads(team, holders, rounds)
-            if groups and (shares := self._deal_tokens(team, holders, groups)):
-                yield shares
+            if groups and (shards := self._deal_tokens(team, holders, groups)):
+                yield shards
 
-    def best(self, options: list[list[Share]]) -> list[Share] | None:
+    def best(self, options: list[list[Shard]]) -> list[Shard] | None:
         if not options:
             return None
         if self.settings.memory == "lowest":
-            limit = min(shares[0].plan.peak_bytes for shares in options) + single.LOWEST_ALLOWANCE
-            options = [shares for shares in options if shares[0].plan.peak_bytes <= limit]
+            limit = min(shards[0].plan.peak_bytes for shards in options) + single.LOWEST_ALLOWANCE
+            options = [shards for shards in options if shards[0].plan.peak_bytes <= limit]
         good_enough = min(map(self.nanoseconds, options)) * TIME_TOLERANCE
-        options = [shares for shares in options if self.nanoseconds(shares) <= good_enough]
-        return min(options, key=lambda shares: sum(share.plan.peak_bytes for share in shares))
+        options = [shards for shards in options if self.nanoseconds(shards) <= good_enough]
+        return min(options, key=lambda shards: sum(shard.plan.peak_bytes for shard in shards))
 
-    def finish(self, shares: list[Share]) -> Split:
-        group = max(max(share.groups) for share in shares)
-        shares = [replace(share, plan=self._fastest_plan(share, group)) if share.tokens else share for share in shares]
-        return Split(**{**vars(shares[0].plan), "heads_per_group": group}, shares=tuple(shares))
+    def finish(self, shards: list[Shard]) -> Split:
+        group = max(max(shard.groups) for shard in shards)
+        shards = [replace(shard, plan=self._fastest_plan(shard, group)) if shard.tokens else shard for shard in shards]
+        return Split(**{**vars(shards[0].plan), "heads_per_group": group}, shards=tuple(shards))
 
     def refusal(self, cards: Sequence[Capacity]) -> DoesNotFitError:
         free = ", ".join(f"{card.name} has {max(self._limit(card), 0) / GIB:.2f} GiB" for card in cards)
+        residual = single.residual_bytes(self.work)
         return DoesNotFitError(
             f"{self.work.tokens:,} tokens do not fit on {len(cards)} cards with split={self.settings.split}: "
             f"{free}. Each needs {self._leanest_plan(cards[1], PAIR, 0, PAIR).peak_bytes / GIB:.2f} GiB to attend and "
-            f"more to hold tokens, and the residual takes {single.stream_bytes(self.work) / GIB:.2f} GiB of the first."
+            f"more to hold tokens, and the residual takes {residual / GIB:.2f} GiB of the first."
         )
 
     def _deal_heads(self, team: list[Capacity], holders: int, rounds: int) -> list[tuple[int, ...]] | None:
@@ -151,7 +150,7 @@ class Planner(Costs):
         counts = deal(work.widths.heads // PAIR, list(map(allowed, range(len(team)))), cost)
         return [_groups(pairs, rounds) for pairs in counts] if counts and max(counts) >= rounds else None
 
-    def _deal_tokens(self, team: list[Capacity], holders: int, groups: list[tuple[int, ...]]) -> list[Share] | None:
+    def _deal_tokens(self, team: list[Capacity], holders: int, groups: list[tuple[int, ...]]) -> list[Shard] | None:
         """In whole tiles, since libraries switch to other kernels for a handful of rows."""
         tiles, ragged = divmod(self.work.tokens, TILE)
         width = max(map(sum, zip(*groups, strict=True)))
@@ -170,29 +169,29 @@ class Planner(Costs):
             return None
         held = [*itertools.starmap(tokens, enumerate(counts)), *[0] * (len(team) - holders)]
         return [
-            Share(card, own, count, self._leanest_plan(card, max(own), count, width))
+            Shard(card, own, count, self._leanest_plan(card, max(own), count, width))
             for card, own, count in zip(team, groups, held, strict=True)
         ]
 
     def _limit(self, card: Capacity) -> int:
-        guests = self.work.tokens * self.work.guest_bytes_per_token if card.has_model else 0
-        return single.usable_bytes(self.settings, card.room.free_bytes) - guests
+        spare = self.work.tokens * self.work.spare_bytes_per_token if card.has_model else 0
+        return single.usable_bytes(self.settings, card.room.free_bytes) - spare
 
     def _leanest_plan(self, card: Capacity, group: int, tokens: int, width: int) -> Plan:
         chunk = single.chunk_sizes(self.work, self.settings)[0]
         return self.with_peak(card, group, tokens, Plan(width, False, self.compact, chunk, chunk))
 
-    def _fastest_plan(self, share: Share, group: int) -> Plan:
+    def _fastest_plan(self, shard: Shard, group: int) -> Plan:
         """Beyond a small allowance, it takes only memory that the weights do not want."""
-        own, limit = replace(self.work, tokens=share.tokens), self._limit(share.card)
-        spare = 0 if self.settings.memory == "lowest" else limit - share.card.room.weight_bytes
-        limit = min(limit, max(spare, share.plan.peak_bytes + single.LOWEST_ALLOWANCE // 2))
+        own, limit = replace(self.work, tokens=shard.tokens), self._limit(shard.card)
+        spare = 0 if self.settings.memory == "lowest" else limit - shard.card.room.weight_bytes
+        limit = min(limit, max(spare, shard.plan.peak_bytes + single.LOWEST_ALLOWANCE // 2))
         plans = {
             self.with_peak(
-                share.card,
-                max(share.groups),
-                share.tokens,
-                replace(share.plan, keep_input=each.keep_input, chunk=each.chunk, mlp_chunk=each.mlp_chunk),
+                shard.card,
+                max(shard.groups),
+                shard.tokens,
+                replace(shard.plan, keep_input=each.keep_input, chunk=each.chunk, mlp_chunk=each.mlp_chunk),
             )
             for each in single.candidates(own, replace(self.settings, heads_per_group=group))
         }

@@ -1,4 +1,4 @@
-"""What carries tensors between shares, and the ways of using it."""
+"""What carries tensors between shards, and the ways of using it."""
 
 from __future__ import annotations
 
@@ -21,22 +21,25 @@ Wait = Callable[[], None]
 class Transport(Protocol):
     """Sends and receives pair up in the order that they were posted. Tensors are contiguous."""
 
-    devices: dict[int, torch.device]  # of the shares that this process drives
+    devices: dict[int, torch.device]  # of the shards that this process drives
     home: int  # the one of those whose card has the model
     homes: Sequence[int]  # that of every process
 
-    def turn(self, share: int) -> AbstractContextManager[Any]:
-        """Work queued inside runs on the share's card."""
+    def turn(self, shard: int) -> AbstractContextManager[Any]:
+        """Work queued inside runs on the shard's card."""
 
-    def send(self, share: int, peer: int, tensors: Sequence[Tensor]) -> None: ...
+    def send(self, shard: int, peer: int, tensors: Sequence[Tensor]) -> None: ...
 
-    def receive(self, share: int, peer: int, tensors: Sequence[Tensor]) -> None: ...
+    def receive(self, shard: int, peer: int, tensors: Sequence[Tensor]) -> None: ...
 
     def start(self) -> Wait:
-        """Start all that was posted. Call the result before any share touches or frees those tensors."""
+        """Start all that was posted. Call the result before any shard touches or frees those tensors."""
 
-    def require_same(self, stream: Tensor) -> None:
+    def require_same(self, residual: Tensor) -> None:
         """Raise if the processes are not all computing the same forward."""
+
+    def agree(self, decision: bool) -> bool:
+        """True if it is so in every process."""
 
     def drain(self) -> None:
         """Return once nothing is running."""
@@ -47,31 +50,31 @@ def deliver(transport: Transport) -> None:
     wait()
 
 
-def lend(transport: Transport, share: int, value: Any) -> Any:
-    """`value`, which is on the model's card, on that of `share`. The copies are only posted."""
-    if share == transport.home:
+def copy_to(transport: Transport, shard: int, value: Any) -> Any:
+    """`value`, which is on the model's card, on that of `shard`. The copies are only posted."""
+    if shard == transport.home:
         return value
     sent, received = [], []
 
     def twin(tensor: Tensor) -> Tensor:
         sent.append(tensor)
-        received.append(torch.empty(tensor.shape, dtype=tensor.dtype, device=transport.devices[share]))
+        received.append(torch.empty(tensor.shape, dtype=tensor.dtype, device=transport.devices[shard]))
         return received[-1]
 
-    with transport.turn(share):
-        lent = _map_tensors(twin, value)
-    transport.send(transport.home, share, [tensor.contiguous() for tensor in sent])
-    transport.receive(share, transport.home, received)
-    return lent
+    with transport.turn(shard):
+        copied = _map_tensors(twin, value)
+    transport.send(transport.home, shard, [tensor.contiguous() for tensor in sent])
+    transport.receive(shard, transport.home, received)
+    return copied
 
 
 def gather(transport: Transport, whole: Tensor, spans: Mapping[int, slice], parts: Mapping[int, Tensor]) -> None:
-    """Bring every process's `whole` up to date with the shares' rows of it. `parts` are those in this process."""
-    for (share, span), home in itertools.product(spans.items(), transport.homes):
-        if share != home and share in parts:
-            transport.send(share, home, [parts[share]])
-        if share != home == transport.home:
-            transport.receive(home, share, [whole[span]])
+    """Bring every process's `whole` up to date with the shards' rows of it. `parts` are those in this process."""
+    for (shard, span), home in itertools.product(spans.items(), transport.homes):
+        if shard != home and shard in parts:
+            transport.send(shard, home, [parts[shard]])
+        if shard != home == transport.home:
+            transport.receive(home, shard, [whole[span]])
     deliver(transport)
 
 
@@ -81,7 +84,7 @@ def nonempty_spans(sizes: Iterable[int]) -> dict[int, slice]:
 
 
 def holding(layer: Layer, weight: Projection) -> Layer:
-    """The layer with a weight that is borrowed already, LoRAs applied, in a form that can be lent."""
+    """The layer with a weight that is borrowed already, LoRAs applied, in a form that can be copied."""
     borrow: Any = functools.partial(nullcontext, weight)
     return dataclasses.replace(layer, borrow=borrow)
 

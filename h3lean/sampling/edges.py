@@ -21,8 +21,8 @@ def edge_chunks(start: int, stop: int) -> list[slice]:
 class DeferredRows:
     """Stands in for `project(rows)`, and computes it in chunks once it is assigned to its place.
 
-    A host that packs the sequence by `stream[a:b] = embedded.to(dtype)[c:d]` thus never
-    holds the embedding apart from the stream. Any other use gets the real tensor.
+    A host that packs the sequence by `residual[a:b] = embedded.to(dtype)[c:d]` thus never
+    holds the embedding apart from the residual. Any other use gets the real tensor.
     """
 
     def __init__(self, project: Callable[[Tensor], Tensor], rows: Tensor, dtype: torch.dtype | None = None) -> None:
@@ -44,9 +44,9 @@ class DeferredRows:
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.__setitem__ and isinstance(args[1], slice) and isinstance(args[2], cls):
-            stream, place, deferred = args
+            residual, place, deferred = args
             for span in edge_chunks(0, len(deferred._rows)):
-                stream[place][span] = deferred[span]._compute()
+                residual[place][span] = deferred[span]._compute()
             return None
         args, kwargs = tree_map_only(cls, cls._compute, (args, kwargs or {}))
         return function(*args, **kwargs)

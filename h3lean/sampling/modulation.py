@@ -30,12 +30,12 @@ class Modulation:
         return self.norm[span] if self.norm else None
 
 
-def modulations(block: Any, temb: Tensor, rows: TokenRows, stream: Tensor, dtype: torch.dtype) -> list[Modulation]:
+def modulations(block: Any, temb: Tensor, rows: TokenRows, residual: Tensor, dtype: torch.dtype) -> list[Modulation]:
     """Those of the attention and of the MLP. `dtype` is one that the norm modules take."""
     norms, tables = (block.norm1, block.norm2), torch.stack(block.adaln_proj(temb)).float()
     for norm, scale in zip(norms, tables[1::3].add_(1).unbind(), strict=True):
-        scale.mul_(norm_weight(norm, stream.device, dtype))
-    each = tables.to(stream.dtype).unbind()
+        scale.mul_(norm_weight(norm, residual.device, dtype))
+    each = tables.to(residual.dtype).unbind()
     return [
         Modulation(Norm(gain, shift, norm.eps, rows), Gate(gate, rows))
         for norm, (shift, gain, gate) in zip(norms, (each[:3], each[3:]), strict=True)

@@ -1,16 +1,16 @@
-"""One transformer block, by head group and token chunk. Written once for every host and kernel set."""
+"""One transformer block, by head group and token chunk. Written once for every host and backend."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends.interface import Attention
-from ..backends.kernels import Kernels
+from ..backends.interface import Attention, Backend, Prepared
+from ..backends.select import Backends
 from ..geometry import ROTATION, spans, token_chunks
 from ..kernels.operands import Gate, Quantized, Rotary
 from ..plan import Plan
@@ -28,30 +28,38 @@ def empty_output(tokens: int, width: int, dtype: torch.dtype, device: torch.devi
 
 
 class Schedule:
-    """Runs the sublayers of one forward to a plan. Each adds its gated result to `stream`, in place."""
+    """Runs the sublayers of one forward to a plan. Each adds its gated result to `residual`, in place."""
 
-    def __init__(self, plan: Plan, kernels: Kernels, check_interrupt: Callable[[], None]) -> None:
-        self.plan, self.kernels, self.check_interrupt = plan, kernels, check_interrupt
+    def __init__(self, plan: Plan, backends: Backends, check_interrupt: Callable[[], None]) -> None:
+        self.plan, self.backends, self.check_interrupt = plan, backends, check_interrupt
         self._last_attention: torch.cuda.Event | None = None
 
     def add_block_(
         self,
-        stream: Tensor,
+        residual: Tensor,
         layers: tuple[AttentionLayers, MlpLayers],
         modulations: Sequence[Modulation],
         rotary: Rotary,
         attention: Attention,
     ) -> None:
-        """The result may stay on other cards, for the next block. Call `collect_` before anything else reads it."""
-        self.add_attention_(stream, stream, layers[0], modulations[0], rotary, attention)
-        self.add_mlp_(stream, stream, layers[1], modulations[1])
+        self.add_attention_(residual, residual, layers[0], modulations[0], rotary, attention)
+        self.add_mlp_(residual, residual, layers[1], modulations[1])
 
-    def collect_(self) -> None:
-        """Bring the residual up to date. On one card it always is."""
+    @contextmanager
+    def in_sequence(self, unread: range) -> Iterator[None]:
+        """Around a forward's blocks. The results of the `unread` ones go nowhere but into the next."""
+        yield
+
+    def agree(self, decision: bool) -> bool:
+        """The same in every process that takes part."""
+        return decision
+
+    def close(self) -> None:
+        """Return once no other card is working for this schedule."""
 
     def add_attention_(
         self,
-        stream: Tensor,
+        residual: Tensor,
         x: Tensor,
         layers: AttentionLayers,
         modulation: Modulation,
@@ -59,32 +67,34 @@ class Schedule:
         attention: Attention,
     ) -> None:
         self._keep_pace()
-        ops = self.kernels.ops(layers, x.dtype)
+        layers = layers.with_gate(attention.costs.gated)
+        ops = self.backends.of(layers, x.dtype)
         with ExitStack() as borrowed:
-            qkv = [borrowed.enter_context(layer.borrow()) for layer in layers.qkv]
+            qkv = [borrowed.enter_context(layer.borrow()) for layer in layers.projections]
             attended = self._attend(ops, x, qkv, layers, modulation, rotary, attention)
-        self._mark_pace(stream.device)
-        self.add_output_(ops, stream, attended, layers.out, modulation.gate)
+        self._mark_pace(residual.device)
+        self.add_output_(ops, residual, attended, layers.out, modulation.gate)
 
-    def add_output_(self, ops: Any, stream: Tensor, attended: Tensor | Quantized, layer: Layer, gate: Gate) -> None:
+    def add_output_(
+        self, ops: Backend, residual: Tensor, attended: Tensor | Quantized, layer: Layer, gate: Gate
+    ) -> None:
         with layer.borrow() as out:
-            for span in self._chunks(len(stream), self.plan.chunk):
-                ops.add_projection_(stream[span], attended[span], out, gate[span])
+            for span in self._chunks(len(residual), self.plan.chunk):
+                ops.add_projection_(residual[span], attended[span], out, gate[span])
 
-    def add_foreign_attention_(self, stream: Tensor, modulation: Modulation, attend: Projection) -> None:
+    def add_foreign_attention_(self, residual: Tensor, modulation: Modulation, attend: Projection) -> None:
         """For a patch that replaces the projections too, and so needs the whole sequence at once."""
         self._keep_pace()
-        self.collect_()
-        ops = self.kernels.portable(stream.dtype)
-        ops.add_gated_(stream, attend(ops.prepare(stream, modulation.norm)), modulation.gate)
-        self._mark_pace(stream.device)
+        ops = self.backends.platform.library_backend(residual.dtype)
+        ops.add_gated_(residual, attend(ops.prepare(residual, modulation.norm)), modulation.gate)
+        self._mark_pace(residual.device)
 
-    def add_mlp_(self, stream: Tensor, x: Tensor, layers: MlpLayers, modulation: Modulation) -> None:
-        ops = self.kernels.ops(layers, x.dtype)
+    def add_mlp_(self, residual: Tensor, x: Tensor, layers: MlpLayers, modulation: Modulation) -> None:
+        ops = self.backends.of(layers, x.dtype)
         with layers.expand.borrow() as expand, layers.contract.borrow() as contract:
             for span in self._chunks(len(x), self.plan.mlp_chunk):
                 prepared = ops.prepare(x[span], modulation.norm_at(span))
-                ops.add_mlp_(stream[span], prepared, expand, contract, layers.gate_first, modulation.gate[span])
+                ops.add_mlp_(residual[span], prepared, expand, contract, layers.gate_first, modulation.gate[span])
                 del prepared
 
     def map_chunks(self, function: Projection, x: Tensor) -> Tensor:
@@ -96,25 +106,29 @@ class Schedule:
             result[span] = part
         return function(x) if result is None else result
 
-    def is_compact(self, ops: Any, layers: AttentionLayers) -> bool:
+    def is_compact(self, ops: Backend, layers: AttentionLayers) -> bool:
         return ops.always_compact or (self.plan.compact and layers.out.convrot)
 
-    def head_projector(self, ops: Any, x: Tensor, modulation: Modulation, rotary: Rotary) -> HeadProjector:
-        kept = ops.prepare(x, modulation.norm) if self.plan.keep_input else None
+    def head_projector(
+        self, ops: Backend, x: Tensor, modulation: Modulation, rotary: Rotary, parts: int
+    ) -> HeadProjector:
+        kept: Prepared = ops.prepare(x, modulation.norm) if self.plan.keep_input else None
 
         def project(projection: Projection, width: int, out: Tensor | None) -> Tensor:
             if kept is not None:
-                return ops.project_heads(kept, projection, rotary, out)
+                return ops.project_heads(kept, projection, rotary, out, parts=parts)
             out = x.new_empty(len(x), width, dtype=ops.dtype) if out is None else out
             for span in self._chunks(len(x), self.plan.chunk):
-                ops.project_heads(ops.prepare(x[span], modulation.norm_at(span)), projection, rotary[span], out[span])
+                prepared = ops.prepare(x[span], modulation.norm_at(span))
+                ops.project_heads(prepared, projection, rotary[span], out[span], parts=parts)
+                del prepared
             return out
 
         return project
 
     def _attend(
         self,
-        ops: Any,
+        ops: Backend,
         x: Tensor,
         qkv: list[Projection],
         layers: AttentionLayers,
@@ -122,16 +136,16 @@ class Schedule:
         rotary: Rotary,
         attention: Attention,
     ) -> Tensor | Quantized:
-        tokens, inner = len(x), layers.heads * layers.head_dim
+        tokens, inner, parts = len(x), layers.heads * layers.head_dim, attention.costs.parts
         groups = spans(inner, self.plan.heads_per_group * layers.head_dim)
-        compact, project = self.is_compact(ops, layers), self.head_projector(ops, x, modulation, rotary)
+        compact, project = self.is_compact(ops, layers), self.head_projector(ops, x, modulation, rotary, parts)
 
         def attend(columns: slice) -> Tensor:
             self.check_interrupt()
-            unstacked = len(qkv) > 1 and len(groups) == 1 and tokens <= x.shape[1] // 2
+            unstacked = len(qkv) == parts and len(groups) == 1 and tokens <= x.shape[1] // 2
             projection = SideBySide(qkv) if unstacked else select_heads(qkv, columns, inner)
-            heads = project(projection, 3 * (columns.stop - columns.start), None)
-            return attention.run(*heads.view(tokens, 3, -1, layers.head_dim).unbind(1))
+            heads = project(projection, parts * (columns.stop - columns.start), None)
+            return attention.run(*heads.view(tokens, parts, -1, layers.head_dim).unbind(1))
 
         if len(groups) == 1 and not compact:
             return attend(groups[0])

@@ -10,19 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.exact import library_attention
-from ..backends.library import PortableOps
+from ..backends.dense import BatchedAttention
+from ..backends.interface import Backend
 from ..backends.select import Platform
 from ..geometry import VAE_HEAD_DIM, spans
 from ..kernels.operands import Gate, Norm, Rotary, TokenRows, split_heads
 from ..kernels.portable.bounded import QUERY_GAIN, bounded_attention
-from ..plan import Route
 from ..sampling.modulation import Modulation, norm_weight
 from ..weights.layers import AttentionLayers, Layer, MlpLayers, SideBySide
 from .needs import mlp_chunk
-
-# From `[tiles, heads, tokens, head_dim]` to the same.
-BatchedAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ class DecoderBlock:
     norms: tuple[Any, Any]  # the host's modules
     scales: tuple[Tensor, Tensor]
     head_eps: float
-    attend: BatchedAttention = library_attention
+    attend: BatchedAttention | None = None  # the user's choice
 
     @property
     def layers(self) -> list[Layer]:
@@ -42,13 +38,9 @@ class DecoderBlock:
 
 
 def why_not_fused(blocks: Sequence[DecoderBlock], platform: Platform) -> str | None:
-    layers = [layer for block in blocks for layer in block.layers]
-    if any(layer.route is Route.OPAQUE for layer in layers):
-        return "a layer is patched, or its format unknown"
-    if any(block.attention.head_dim != VAE_HEAD_DIM or block.attention.heads % 4 for block in blocks):
+    if any(block.attention.head_dim != VAE_HEAD_DIM for block in blocks):
         return "the VAE has unusual heads"
-    reasons = (platform.why_no_hopper_decoder(int8) for int8 in {layer.route is Route.FUSED for layer in layers})
-    return next(filter(None, reasons), None)
+    return platform.why_no_hopper_decoder([layer for block in blocks for layer in block.layers])
 
 
 class BlockRunner:
@@ -60,6 +52,7 @@ class BlockRunner:
         self._head_gains = torch.ones(2, block.attention.head_dim, dtype=torch.float32 if fused else platform.dtype)
         self._head_gains[0] *= QUERY_GAIN if fused else 1
         attention, mlp = block.attention, block.mlp
+        self._attend_heads: Any = None if fused else block.attend or platform.batched_attention()
         self._qkv_ops = self._ops(*attention.qkv)
         self._out_ops, self._expand_ops, self._contract_ops = map(self._ops, (attention.out, *mlp.all))
 
@@ -77,14 +70,14 @@ class BlockRunner:
             self._add_mlp_(x[span], second.norm_at(span), second.gate[span])
         return tiles
 
-    def copy(self, like: Tensor, lend: Callable[[Any], Any]) -> BlockRunner:
-        """For another card, to which `lend` copies a layer or some tensors."""
+    def copy(self, like: Tensor, copy_to: Callable[[Any], Any]) -> BlockRunner:
+        """For another card, to which `copy_to` copies a layer or some tensors."""
         self._load_tables(like)
         attention, mlp = self.block.attention, self.block.mlp
-        attention = replace(attention, qkv=tuple(map(lend, attention.qkv)), out=lend(attention.out))
-        mlp = replace(mlp, expand=lend(mlp.expand), contract=lend(mlp.contract))
+        attention = replace(attention, qkv=tuple(map(copy_to, attention.qkv)), out=copy_to(attention.out))
+        mlp = replace(mlp, expand=copy_to(mlp.expand), contract=copy_to(mlp.contract))
         other = BlockRunner(replace(self.block, attention=attention, mlp=mlp), self.platform, self.fused)
-        other._tables, other._head_gains = lend((self._tables, self._head_gains))
+        other._tables, other._head_gains = copy_to((self._tables, self._head_gains))
         return other
 
     def _attend(self, x: Tensor, tiles: int, modulation: Modulation, matrices: Tensor) -> Tensor:
@@ -97,7 +90,7 @@ class BlockRunner:
         heads = split_heads(projected.unflatten(0, (tiles, -1)), layers.head_dim, interleaved)
         if self.fused:
             return bounded_attention(*heads).flatten(0, 1)
-        attended = self.block.attend(*(each.transpose(1, 2) for each in heads))
+        attended = self._attend_heads(*(each.transpose(1, 2) for each in heads))
         return attended.transpose(1, 2).reshape(len(x), -1).nan_to_num_()
 
     def _add_mlp_(self, x: Tensor, norm: Norm | None, gate: Gate) -> None:
@@ -107,12 +100,9 @@ class BlockRunner:
         with mlp.contract.borrow() as contract:
             self._contract_ops.add_contraction_(x, hidden, contract, mlp.gate_first, gate)
 
-    def _ops(self, *layers: Layer) -> Any:
-        if not self.fused:
-            return PortableOps(self.platform.why_no_triton() is None, self.platform.dtype)
-        from ..backends.hopper import FusedOps  # imports Gluon
-
-        return FusedOps(self.platform.dtype, int8=all(layer.route is Route.FUSED for layer in layers))
+    def _ops(self, *layers: Layer) -> Backend:
+        platform = self.platform
+        return platform.hopper_backend(layers) if self.fused else platform.library_backend(platform.dtype, layers)
 
     def _load_tables(self, x: Tensor) -> None:
         if not self._tables:

@@ -6,16 +6,14 @@ import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from ..errors import DoesNotFitError
 from ..plan import Room
-from ..sampling.engine import EVERYTHING, Host
+from ..sampling.retry import EVERYTHING, Host, Result, retrying
 from ..units import GIB
 
 logger = logging.getLogger("h3lean")
-
-Result = TypeVar("Result")
 
 # More tiles at a time than fit in this gain nothing, even where weights stream or cards share them.
 BATCH_BYTES = GIB
@@ -49,27 +47,20 @@ class Recovery:
         return functools.partial(self._run, function, making_room)
 
     def _run(self, function: Callable[..., Result], making_room: bool, *args: Any, **kwargs: Any) -> Result:
-        tried_everything = False
-        while True:
-            try:
-                if making_room:
-                    self.host.make_room(self.wanted)
-                return function(*args, **kwargs)
-            except Exception as error:
-                if not self.host.is_out_of_memory(error):
-                    raise
-                cause = str(error).partition("\n")[0]
-            # Outside the handler, so that the traceback no longer holds the failed attempt's tensors.
-            self.host.abandon_forward()
-            if tried_everything:
-                raise DoesNotFitError(
-                    f"{self.activity} ran out of memory, even with all weights evicted and one tile at a time. "
-                    f"Close other programs that use the GPU. ({cause})"
-                )
-            self._give_way()
-            making_room, tried_everything = True, self.wanted == EVERYTHING
+        attempt = functools.partial(function, *args, **kwargs)
+        try:
+            return retrying(self.host, attempt, self._give_way, self.wanted if making_room else 0)
+        except Exception as error:
+            if not self.host.is_out_of_memory(error):
+                raise
+            cause = str(error).partition("\n")[0]
+        self.host.abandon_forward()
+        raise DoesNotFitError(
+            f"{self.activity} ran out of memory, even with all weights evicted and one tile at a time. "
+            f"Close other programs that use the GPU. ({cause})"
+        )
 
-    def _give_way(self) -> None:
+    def _give_way(self) -> int:
         """Eviction comes first, since another batch size may round differently on library kernels."""
         if self._failures and self.batch == 1:
             self.wanted, remedy = EVERYTHING, "streaming all weights"
@@ -78,3 +69,4 @@ class Recovery:
             self.wanted, remedy = self.wanted + GIB, f"evicting weights, with tiles in batches of {self.batch}"
         self._failures += 1
         logger.warning("h3lean: %s ran out of memory; going on after %s", self.activity.lower(), remedy)
+        return self.wanted

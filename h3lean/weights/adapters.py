@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..geometry import ceil_div
+from ..geometry import ceil_div, padded_rank
 from ..kernels.operands import Quantized
 from ..kernels.portable.quantize import quantize_rows
-from ..plan import padded_rank
 
 RANK_STEP = 8  # tensor cores want rows of a multiple of 16 bytes
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +12,6 @@ from comfy_kitchen import tensor as kitchen
 from torch import Tensor
 
 from ..geometry import ROTATION
-from ..plan import Route
 
 # Every tensor of these layouts is either shared by all output rows or stored
 # row by row (block scales in runs of 128 rows, and a head is 128 rows).
@@ -23,6 +24,14 @@ ROW_MAJOR_LAYOUTS = (
     kitchen.TensorCoreConvRotW4A4Layout,
 )
 PER_ROW_FIELDS = ("scale", "block_scale", "s_channel")
+
+
+class Access(enum.IntEnum):
+    """What a backend may do with a layer, from the most to the least."""
+
+    CONVROT = 0  # read its rotated INT8 rows, in whole tiles
+    SLICEABLE = 1  # borrow its weight, and slice that by rows
+    OPAQUE = 2  # call it
 
 
 def is_quantized(weight: Any) -> bool:
@@ -49,14 +58,22 @@ def is_sliceable(weight: Any) -> bool:
     )
 
 
-def route_of(weight: Any) -> Route:
+def access_to(weight: Any) -> Access:
     if is_convrot(weight) and weight.shape[0] % ROTATION == 0:
-        return Route.FUSED
-    return Route.WEIGHTS if is_sliceable(weight) else Route.OPAQUE
+        return Access.CONVROT
+    return Access.SLICEABLE if is_sliceable(weight) else Access.OPAQUE
 
 
-def stack_rows(weights: list[Any], rows: list[slice]) -> Any:
-    def stack(tensors: list[Tensor]) -> Tensor:
+def are_stackable(weights: Sequence[Any]) -> bool:
+    """Other formats have scales that all rows of one weight share."""
+    floats = not any(map(is_quantized, weights))
+    return all(map(is_sliceable, weights)) and (len(weights) == 1 or floats or all(map(is_convrot, weights)))
+
+
+def stack_rows(weights: Sequence[Any], rows: Sequence[slice]) -> Any:
+    """Each span of each weight. A span past a weight's end adds nothing."""
+
+    def stack(tensors: Sequence[Tensor]) -> Tensor:
         # As bytes, because `cat` lacks some 8-bit float types.
         parts = [tensor.reshape(len(tensor), -1).view(torch.uint8)[span] for tensor in tensors for span in rows]
         return torch.cat(parts).view(tensors[0].dtype).view(-1, *tensors[0].shape[1:])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import comfy_kitchen
@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..geometry import ROTATION, ceil_div, spans
-from ..plan import Route
 from .adapters import Adapter, Lora
-from .formats import is_convrot, is_int8, is_sliceable, stack_rows
+from .formats import Access, access_to, are_stackable, is_convrot, is_int8, is_quantized, stack_rows
 
 Projection = Callable[[Tensor], Tensor]
+Int8Product = Callable[..., Tensor]  # with the arguments of comfy-kitchen's `int8_linear`
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class Linear:
     bias: Tensor | None = None  # only the VAE's layers have one
     adapter: Adapter | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, int8_product: Int8Product = comfy_kitchen.int8_linear) -> Tensor:
         if self.is_plain_int8:
-            out = self.int8_product(x)
+            out = self.in_int8(x, int8_product)
         else:
             out = functional.linear(self.quantize_input(x) if self.quantize_input else x, self.weight, self.bias)
         return self.adapter.add_(out, x) if self.adapter else out
@@ -42,10 +42,10 @@ class Linear:
     def is_plain_int8(self) -> bool:
         return is_int8(self.weight) and not self.quantize_input and not getattr(self.weight.params, "tiled", False)
 
-    def int8_product(self, x: Tensor, activation: str | None = None) -> Tensor:
+    def in_int8(self, x: Tensor, product: Int8Product, activation: str | None = None) -> Tensor:
         """Without the adapter. Through torch's dispatcher, the call would take longer than a small product."""
         params = self.weight.params
-        return comfy_kitchen.int8_linear(
+        return product(
             x.contiguous(),
             *self.weight.layout_cls.get_plain_tensors(self.weight),
             bias=self.bias,
@@ -77,23 +77,38 @@ class SideBySide:
 
     parts: Sequence[Projection]
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.cat([part(x) for part in self.parts], dim=1)
+    def __call__(self, x: Tensor, int8_product: Int8Product = comfy_kitchen.int8_linear) -> Tensor:
+        return torch.cat([multiply(part, x, int8_product) for part in self.parts], dim=1)
+
+
+def multiply(projection: Projection, x: Tensor, int8_product: Int8Product) -> Tensor:
+    """A host's own layer chooses its product itself."""
+    return projection(x, int8_product) if isinstance(projection, (Linear, SideBySide)) else projection(x)
 
 
 @dataclass(frozen=True)
 class Layer:
     """A host's linear layer. What `borrow` yields is valid until the context ends."""
 
-    borrow: Callable[[], AbstractContextManager[Projection]]
-    route: Route  # the leanest that this layer allows
-    convrot: bool = False
+    borrow: Callable[[], AbstractContextManager[Projection]] = field(compare=False)
+    shape: tuple[int, ...]  # outputs and inputs
+    access: Access
+    convrot: bool  # the weight is stored so, even if this layer multiplies by its floats
+    quantized: bool  # the product rounds its input
+    int8: bool  # a backend may pick the INT8 kernel for it
     copy_bytes: int = 0  # what borrowing allocates
     rank: int = 0  # of its adapter
 
     @classmethod
+    def of(cls, weight: Any, borrow: Any, copy_bytes: int, rank: int, as_floats: bool = False) -> Layer:
+        access = Access.SLICEABLE if as_floats else access_to(weight)
+        kinds = is_convrot(weight), is_quantized(weight) and not as_floats, is_int8(weight) and not as_floats
+        return cls(borrow, tuple(weight.shape), access, *kinds, copy_bytes, rank)
+
+    @classmethod
     def opaque(cls, module: Projection, weight: Any = None, copy_bytes: int = 0) -> Layer:
-        return cls(lambda: nullcontext(module), Route.OPAQUE, is_convrot(weight), copy_bytes)
+        kinds = is_convrot(weight), is_quantized(weight), False
+        return cls(lambda: nullcontext(module), (), Access.OPAQUE, *kinds, copy_bytes)
 
 
 @dataclass(frozen=True)
@@ -102,10 +117,27 @@ class AttentionLayers:
     out: Layer
     heads: int
     head_dim: int
+    gate: Layer | None = None  # VSA's
+
+    @property
+    def projections(self) -> tuple[Layer, ...]:
+        return (*self.qkv, self.gate) if self.gate else self.qkv
 
     @property
     def all(self) -> tuple[Layer, ...]:
-        return *self.qkv, self.out
+        return *self.projections, self.out
+
+    @property
+    def rank(self) -> int:
+        return max(sum(layer.rank for layer in self.projections), self.out.rank)
+
+    @property
+    def copy_bytes(self) -> int:
+        return max(sum(layer.copy_bytes for layer in self.projections), self.out.copy_bytes)
+
+    def with_gate(self, gated: bool) -> AttentionLayers:
+        """Dense attention leaves a checkpoint's gate unread."""
+        return self if gated or not self.gate else AttentionLayers(self.qkv, self.out, self.heads, self.head_dim)
 
 
 @dataclass(frozen=True)
@@ -118,27 +150,39 @@ class MlpLayers:
     def all(self) -> tuple[Layer, ...]:
         return self.expand, self.contract
 
+    @property
+    def rank(self) -> int:
+        return max(self.expand.rank, self.contract.rank)
 
-def select_heads(qkv: Sequence[Projection], columns: slice, inner: int) -> Projection:
-    """The projection onto Q, K and V of a few heads. Slicing a weight by output rows is exact."""
-    if len(qkv) == 1 and columns.stop - columns.start == inner:
-        return qkv[0]
-    starts = range(0, 3 * inner, inner) if len(qkv) == 1 else [0]
-    rows = [slice(start + columns.start, start + columns.stop) for start in starts]
-    linears = [each for each in qkv if isinstance(each, Linear) and is_sliceable(each.weight)]
-    if len(linears) == len(qkv) and len({type(each.weight) for each in linears}) == 1:
-        weight = stack_rows([each.weight for each in linears], rows)
-        bias = None if linears[0].bias is None else stack_rows([each.bias for each in linears], rows)
-        each_rows = len(weight) // len(linears)
-        loras = [
-            Lora(each.adapter.down, stack_rows([each.adapter.up], rows), first_output=place * each_rows)
-            for place, each in enumerate(linears)
-            if each.adapter
-        ]
-        adapter = Adapter.of(loras, len(weight), weight.device, weight.dtype)
-        return Linear(weight, linears[0].quantize_input, bias, adapter)
+    @property
+    def copy_bytes(self) -> int:
+        return self.expand.copy_bytes + self.contract.copy_bytes
+
+
+def select_heads(projections: Sequence[Projection], columns: slice, inner: int) -> Projection:
+    """The projection onto a few heads of Q, K, V and any gate. Slicing a weight by output rows is exact."""
+    if len(projections) == 1 and columns.stop - columns.start == inner:
+        return projections[0]
+    rows = [slice(start + columns.start, start + columns.stop) for start in range(0, 3 * inner, inner)]
+    linears = [each for each in projections if isinstance(each, Linear)]
+    if len(linears) == len(projections) and are_stackable([each.weight for each in linears]):
+        return _stacked(linears, rows, inner)
+    if len(projections) > 1:
+        return SideBySide([select_heads([each], columns, inner) for each in projections])
 
     def project_all_then_select(x: Tensor) -> Tensor:
-        return torch.cat([result[:, span] for result in (each(x) for each in qkv) for span in rows], dim=1)
+        result = projections[0](x)
+        return torch.cat([result[:, span] for span in rows], dim=1)
 
     return project_all_then_select
+
+
+def _stacked(linears: Sequence[Linear], rows: Sequence[slice], inner: int) -> Linear:
+    weight = stack_rows([each.weight for each in linears], rows)
+    bias = None if linears[0].bias is None else stack_rows([each.bias for each in linears], rows)
+    loras, first = [], 0
+    for each in linears:
+        if each.adapter:
+            loras.append(Lora(each.adapter.down, stack_rows([each.adapter.up], rows), first_output=first))
+        first += len(each.weight) // inner * (rows[0].stop - rows[0].start)
+    return Linear(weight, linears[0].quantize_input, bias, Adapter.of(loras, len(weight), weight.device, weight.dtype))

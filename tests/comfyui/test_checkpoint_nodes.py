@@ -201,6 +201,20 @@ def test_memory_counts_for_float_weights(server):
     assert "memory in the model of SamplerCustomAdvanced (node 11), from auto to lowest" in changed.text
 
 
+def test_memory_and_budget_sample_again_only_where_a_bit_changes(server, base):
+    def drafting(checkpoint=True, **dials):
+        return run(server, sampling(16, checkpoint, model="int8", strength=0.0, lean={"memory": "auto", **dials}))
+
+    write_model(base, "diffusion_models", "int8", miniature("int8"))
+    roomy, lowest = drafting(kernels="kitchen"), drafting(kernels="kitchen", memory="lowest")
+    assert (roomy.said, lowest.said) == (STORED, STORED) and roomy.digest != lowest.digest
+    for memory, first in (("auto", roomy), ("lowest", lowest)):
+        dials = {"kernels": "kitchen", "memory": memory, "budget_gib": 2.0}
+        again = drafting(**dials)
+        assert (again.said, again.digest) == (HIT, first.digest)
+        assert drafting(checkpoint=False, **dials).digest == first.digest
+
+
 def test_a_deep_graph(server):
     graph = Graph()
     value = graph.add("EmptyMiniMaxH3LatentAV", **SIZE)

@@ -5,7 +5,7 @@ import inspect
 import comfy_kitchen
 import pytest
 import torch
-from sampling import ROUNDING, blocks, cancel_in_attention, conditioning, engine, lean, sample, watch_rows
+from sampling import ROUNDING, blocks, cancel_in_attention, conditioning, lean, record, sample, watch_rows
 from support import CLIP, CUT, DEVICE, error, identical, miniature, randn
 
 import h3lean
@@ -31,7 +31,7 @@ def references():
 def test_float_weights_match_stock_to_rounding(model, settings):
     patched = lean(model, **settings)
     assert error(sample(patched, steps=2, **references()), sample(model, steps=2, **references())) < 5 * ROUNDING
-    assert engine(patched).report.startswith("384 tokens")
+    assert record(patched).summary.startswith("384 tokens")
 
 
 def test_a_single_frame(model):
@@ -66,7 +66,7 @@ def test_on_int8_weights_the_cuts_change_no_bit(int8_model, kernels):
 def test_the_compact_form_is_reported_and_independent_of_the_cuts(int8_model):
     lowest = lean(int8_model, kernels="kitchen", memory="lowest")
     assert identical(sample(lowest), sample(lean(lowest, **CUT)))
-    assert "held as INT8" in engine(lowest).report
+    assert "held as INT8" in record(lowest).summary
 
 
 def test_the_host_is_told_the_planned_working_set(model, monkeypatch):
@@ -76,7 +76,7 @@ def test_the_host_is_told_the_planned_working_set(model, monkeypatch):
     monkeypatch.setattr(management, "load_models_gpu", lambda *a, **k: requests.append(k) or load(*a, **k))
     patched = lean(model)
     sample(patched, **references())
-    assert requests[0]["memory_required"] == requests[0]["minimum_memory_required"] == engine(patched).plan.peak_bytes
+    assert requests[0]["memory_required"] == requests[0]["minimum_memory_required"] == record(patched).plan.peak_bytes
 
 
 def test_a_job_that_cannot_fit_is_refused_before_anything_loads(model, monkeypatch):
@@ -148,8 +148,8 @@ def test_model_and_sparse_nodes_work_in_either_order(model):
     clip = Clip(384, 384, 22)
     first, second = with_sparse(with_model(model)), with_model(with_sparse(model))
     assert identical(sample(first, clip), sample(second, clip))
-    assert "2 x 2 heads" in engine(second).report
-    assert "sol at 15%" in engine(second).report
+    assert "2 x 2 heads" in record(second).summary
+    assert "sol at 15%" in record(second).summary
     assert error(sample(with_sparse(model), clip), sample(model, clip)) > 0.02
 
 
@@ -176,7 +176,7 @@ def test_protected_fp16_stays_finite_with_a_residual_in_the_millions(weights):
     for dtype in (torch.float32, torch.bfloat16):
         patched = lean(in_comfyui.load(synthetic.as_stored(tensors), dtype), precision="fp16", **CUT)
         assert error(sample(patched), exact) < (0.03 if weights == "int8" else 0.01)
-        assert "protected fp16" in engine(patched).report
+        assert "protected fp16" in record(patched).summary
 
 
 def test_a_patch_may_change_the_segments_of_one_block(model):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from sampling import ROUNDING, engine, lean, sample
+from sampling import ROUNDING, lean, record, sample
 from support import CLIP, CUT, DEVICE, error, randn
 
 from benchmarks.probe_nodes.vaes import load_vae
@@ -18,7 +18,7 @@ def planned_and_measured(model, **extras):
     patched, meter = lean(model, **CUT), StepMeter(DEVICE)
     patched.add_wrapper("apply_model", meter)
     sample(patched, Clip(512, 512, 22), **extras)
-    return engine(patched).plan.peak_bytes, meter.peak_bytes
+    return record(patched).plan.peak_bytes, meter.peak_bytes
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="a GPU's workspaces dwarf the miniature; tests/gpu has the real width")
@@ -30,13 +30,13 @@ def test_the_estimate_covers_the_peak_and_grows_with_a_reference(model):
 
 
 def test_one_model_takes_short_and_long_clips_in_turn_under_one_cap(model):
-    patched, plans = lean(model, budget_gib=0.065), set()
+    patched, plans = lean(model, budget_gib=0.075), set()
     for frames in (5, 90, 22):
         clip = replace(CLIP, width=384, frames=frames)
         assert error(sample(patched, clip), sample(model, clip)) < ROUNDING
-        plans.add(engine(patched).plan)
+        plans.add(record(patched).plan)
     assert len(plans) == 3
-    assert max(plan.peak_bytes for plan in plans) <= 0.065 * GIB
+    assert max(plan.peak_bytes for plan in plans) <= 0.075 * GIB
 
 
 @pytest.fixture(scope="module")

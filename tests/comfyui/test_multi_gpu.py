@@ -1,9 +1,9 @@
-"""H3LeanMultiGPU in real ComfyUI, with all shares on the one test device."""
+"""H3LeanMultiGPU in real ComfyUI, with all shards on the one test device."""
 
 import pytest
 import torch
-from sampling import blocks, cancel_in_attention, engine, lean, sample
-from shares import CLIP, devices, tensors, with_speeds
+from sampling import blocks, cancel_in_attention, lean, record, sample
+from shards import CLIP, devices, tensors, with_speeds
 from support import DEVICE, error, identical, randn
 
 import h3lean
@@ -34,11 +34,11 @@ def test_the_node_works_before_or_after_the_model_node(model):
     expected = sample(with_model(model))
     for patcher in (with_cards(with_model(model)), with_model(with_cards(model))):
         assert identical(sample(patcher), expected)
-        assert len(engine(patcher).plan.shares) == 2
+        assert len(record(patcher).plan.shards) == 2
 
 
 @pytest.mark.parametrize(("split", "mode"), [("heads", "heads in"), ("blocks", "whole blocks in")])
-def test_shares_with_a_lora_change_no_bit(model, split, mode):
+def test_shards_with_a_lora_change_no_bit(model, split, mode):
     import comfy.sd
 
     def with_lora(patcher):
@@ -46,7 +46,7 @@ def test_shares_with_a_lora_change_no_bit(model, split, mode):
 
     sharded = with_lora(lean(multi_gpu(model, split=split), heads_per_group=2))
     assert identical(sample(sharded, CLIP), sample(with_lora(lean(model)), CLIP))
-    assert mode in engine(sharded).report
+    assert mode in record(sharded).summary
 
 
 def test_the_residual_stays_spread_from_block_to_block(model, monkeypatch):
@@ -109,7 +109,7 @@ def test_patches_see_the_whole_residual(model, patch, split):
     assert identical(sample(multi_gpu(model, split=split)), sample(lean(model)))
 
 
-def test_an_attention_override_runs_on_every_share(model):
+def test_an_attention_override_runs_on_every_shard(model):
     heads = []
     model.model_options["transformer_options"]["optimized_attention_override"] = lambda attend, *args, **kwargs: (
         heads.append(args[3]) or attend(*args, **kwargs)
@@ -119,10 +119,10 @@ def test_an_attention_override_runs_on_every_share(model):
     heads.clear()
     assert identical(sample(sharded := multi_gpu(model)), expected)
     assert sum(heads) == 2 * 10
-    assert all(share.heads for share in engine(sharded).plan.shares)
+    assert all(shard.heads for shard in record(sharded).plan.shards)
 
 
-def test_cancel_stops_all_shares_within_a_round(model):
+def test_cancel_stops_all_shards_within_a_round(model):
     import comfy.model_management as management
 
     calls = cancel_in_attention(model)
@@ -147,7 +147,8 @@ def test_one_card_alone_gives_the_same_result(model, cards):
 def test_the_vae_node_spreads_its_tiles(caplog):
     from h3lean.hosts.comfyui.nodes.decoding import H3LeanVAE
 
-    vae = load_vae(synthetic.as_stored(synthetic_vae.video_vae(synthetic_vae.MINIATURE)), dtype=torch.float32)
+    # In floats, since on later releases one card runs the host's blocks, which round INT8 differently.
+    vae = load_vae(synthetic.in_float32(synthetic_vae.video_vae(synthetic_vae.MINIATURE)), dtype=torch.float32)
     alone, shared = (H3LeanVAE.execute(vae, device="default", devices=each)[0] for each in ("1", f"{DEVICE},{DEVICE}"))
     with caplog.at_level("INFO"):
         assert error(shared.decode(randn(1, 24, 7, 2, 30)), alone.decode(randn(1, 24, 7, 2, 30))) < 1e-5

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from sampling import ROUNDING, blocks, engine, lean, sample
+from sampling import ROUNDING, blocks, lean, record, sample
 from support import CLIP, CUT, DEVICE, error, miniature
 
 import h3lean
 from h3lean import Sparse
-from h3lean.backends.library import PortableOps
+from h3lean.backends.eager import EagerBackend
 from h3lean.bench import in_comfyui, synthetic
 
 
@@ -26,13 +26,13 @@ def largest_chunk(monkeypatch):
     """The most tokens that the lean MLP and the lean Q/K/V projection have had at once."""
     seen = {}
     for name, position in (("add_mlp_", 1), ("project_heads", 0)):
-        original = getattr(PortableOps, name)
+        original = getattr(EagerBackend, name)
 
-        def watched(ops, *args, name=name, position=position, original=original):
+        def watched(ops, *args, name=name, position=position, original=original, **kwargs):
             seen[name] = max(seen.get(name, 0), len(args[position]))
-            return original(ops, *args)
+            return original(ops, *args, **kwargs)
 
-        monkeypatch.setattr(PortableOps, name, watched)
+        monkeypatch.setattr(EagerBackend, name, watched)
     return seen
 
 
@@ -82,14 +82,14 @@ def test_a_layers_preferred_attention_is_passed_on(model, monkeypatch):
     from comfy.ldm.modules import attention
 
     seen, original = [], attention.optimized_attention
-    preferred = blocks(model)[1].attn.comfy_attention = SimpleNamespace(function=original)
+    preferred = vars(blocks(model)[1].attn)["comfy_attention"] = SimpleNamespace(function=original)
     monkeypatch.setattr(
         attention, "optimized_attention", lambda *a, **k: seen.append(k.pop("preferred_attention")) or original(*a, **k)
     )
     patched = lean(model)
     sample(patched)
     assert seen == [preferred]
-    assert "named by the checkpoint" in engine(patched).report
+    assert "named by the checkpoint" in record(patched).summary
 
 
 @pytest.mark.parametrize("part", ["", ".attn", ".mlp", ".norm2"])
@@ -132,7 +132,7 @@ def with_attention_argument(patcher):
 def test_the_attention_argument(model):
     patched = with_attention_argument(lean(model, **CUT))
     result = sample(patched)
-    assert "runs in place of ours" in engine(patched).report
+    assert "runs in place of ours" in record(patched).summary
     hook = blocks(model)[0].attn.register_forward_hook(lambda _, __, out: out / 2)
     assert error(result, sample(model)) < ROUNDING
     hook.remove()

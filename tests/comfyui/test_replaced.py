@@ -3,7 +3,6 @@
 import pytest
 import torch
 from installed import MODEL, VIDEO_VAE, installed
-from sampling import engine
 
 import h3lean
 from benchmarks.comfy_server import Graph
@@ -37,22 +36,17 @@ def server(comfyui, tmp_path_factory):
 
 
 @pytest.mark.parametrize("backend", BACKENDS.split())
-def test_every_backend_is_mapped_or_refused(model, backend, monkeypatch):
+def test_every_backend_is_mapped(model, backend, monkeypatch):
     from h3lean.hosts.comfyui.nodes import replaced
 
     monkeypatch.setattr(replaced, "_has_int8_attention", lambda device: True)
     node = replaced.stand_ins()[0]
-    if "vsa" in backend:
-        assert "Model Sparse Attention" in node.validate_inputs(backend)
-        with pytest.raises(h3lean.UnsupportedError, match="Model Sparse Attention"):
-            node.execute(model=model, attention_backend=backend)
-        return
     assert node.validate_inputs(backend) is True
-    method = next((method for method in ("sla", "sol") if method in backend), None)
-    sparse = method and Sparse(method, 0.15, "middle" if "hybrid" in backend else "all", 0)
+    method = next((method for method in ("sla", "sol", "vsa") if method in backend), None)
+    sparse = method and Sparse(method, 0.1 if method == "vsa" else 0.15, "middle" if "hybrid" in backend else "all", 0)
     attention = "int8" if "kitchen" in backend or "_ck_" in backend else "auto"
     [patched] = node.execute(model=model, **{**NINE, "attention_backend": backend}).args
-    assert engine(patched).settings == Settings(attention=attention, sparse=sparse)
+    assert patched.get_attachment("h3lean").settings == Settings(attention=attention, sparse=sparse)
 
 
 @pytest.mark.parametrize(
@@ -72,14 +66,11 @@ def test_a_model_patch_samples_as_our_node(server, patch):
     assert server.sample(MODEL, [patch], CLIP, 1)["sha256"] == server.sample(MODEL, [ours], CLIP, 1)["sha256"]
 
 
-@pytest.mark.parametrize(("backend", "advice"), [("vsa_sm75", "Model Sparse Attention"), ("new", "Choose it again")])
-def test_a_backend_that_we_lack_is_refused_before_anything_runs(server, backend, advice):
+def test_a_backend_that_we_lack_is_refused_before_anything_runs(server):
     graph = Graph()
-    graph.add(
-        "ProbeResult", samples=graph.sample(MODEL, [(STAR7, {"attention_backend": backend})], graph.empty(CLIP), 1)
-    )
+    graph.add("ProbeResult", samples=graph.sample(MODEL, [(STAR7, {"attention_backend": "new"})], graph.empty(CLIP), 1))
     refusal = server.run(graph)["failed"]
-    assert advice in refusal
+    assert "Choose it again" in refusal
     assert "custom_validation_failed" in refusal
 
 

@@ -53,6 +53,25 @@ def test_the_audio_is_found_behind_a_stock_decode_node(rescued):
     assert identical(load_as_told(caught.value)["samples"].unbind(), (VIDEO, AUDIO))
 
 
+@pytest.mark.parametrize("cause", ["produced NaN", "Connect the audio VAE"])
+def test_a_stock_audio_decode_that_goes_wrong_keeps_both_streams(rescued, cause):
+    from comfy.nested_tensor import NestedTensor
+    from comfy_extras.nodes_audio import vae_decode_audio
+
+    from benchmarks.probe_nodes.vaes import load_vae
+    from h3lean.bench import synthetic, synthetic_vae
+    from h3lean.hosts.comfyui.decoding.vae import make_lean_vae
+
+    tensors = synthetic_vae.audio_vae(synthetic_vae.MINIATURE_AUDIO)
+    tensors["decoder.conv_post.weight"] *= torch.nan
+    vae = load_vae(
+        tensors if "NaN" in cause else synthetic.in_float32(synthetic_vae.video_vae(synthetic_vae.MINIATURE))
+    )
+    with pytest.raises(h3lean.H3LeanError, match=cause) as caught:
+        vae_decode_audio(make_lean_vae(vae), {"samples": NestedTensor([VIDEO, AUDIO])})
+    assert identical(load_as_told(caught.value)["samples"].unbind(), (VIDEO, AUDIO))
+
+
 def test_video_alone_is_rescued(rescued):
     with pytest.raises(h3lean.DoesNotFitError, match="without its audio") as caught, rescued(VIDEO.clone()):
         raise h3lean.DoesNotFitError("too large")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from sampling import ROUNDING, blocks, engine, lean, sample
+from sampling import ROUNDING, blocks, lean, record, sample
 from support import CUT, DEVICE, error, identical, miniature, randn
 
 from h3lean.bench import in_comfyui, synthetic
@@ -55,7 +55,7 @@ def test_quantised_formats_run_by_head_group(name, native):
     patched = lean(model, **CUT)
     result = sample(patched)
     assert error(result[0], exact) < 1.25 * error(sample(model)[0], exact)
-    assert "host's own code" not in engine(patched).report
+    assert "host's own code" not in record(patched).summary
     assert error(sample(lean(model, heads_per_group=4, chunk_tokens=128)), result) < 0.01
 
 
@@ -108,7 +108,7 @@ def test_only_plain_bypass_loras_are_sliced_by_head(model, change, opaque):
     adapted = bypassed(model, change, strength=-0.7)
     expected, patched = sample(adapted), lean(adapted, **CUT)
     assert error(sample(patched), expected) < 5 * ROUNDING
-    assert ("8 layers through the host's own code" in engine(patched).report) == opaque
+    assert ("8 layers through the host's own code" in record(patched).summary) == opaque
 
 
 def test_bypass_loras_add_up_and_other_wrappers_keep_their_place(model):
@@ -121,7 +121,7 @@ def test_bypass_loras_add_up_and_other_wrappers_keep_their_place(model):
         BypassForwardHook(layer, LoRAAdapter(set(), (up, down, None, None, None, None)), 0.5 + seed).inject()
     patched = lean(model, **CUT)
     assert error(sample(patched), sample(model)) < 5 * ROUNDING
-    assert "1 layers through the host's own code" in engine(patched).report
+    assert "1 layers through the host's own code" in record(patched).summary
 
 
 def test_a_bypass_lora_on_the_keys_alone(model):
@@ -161,7 +161,7 @@ def test_a_layer_that_asks_for_its_own_forward_gets_it(model):
     blocks(model)[0].attn.qkv_proj.comfy_force_forward = True
     patched = lean(model, **CUT)
     assert error(sample(patched), sample(model)) < ROUNDING
-    assert "1 layers through the host's own code" in engine(patched).report
+    assert "1 layers through the host's own code" in record(patched).summary
 
 
 @pytest.mark.gpu

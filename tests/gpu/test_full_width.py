@@ -38,7 +38,7 @@ def test_plans_cover_their_peak_and_change_no_bit(model, kernels, mode):
         lean, meter = h3lean.optimize(twin(model), kernels=kernels, memory="lowest", **mode, **cuts), StepMeter(DEVICE)
         lean(**arguments)
         results.append(meter(lean, **arguments, return_dict=False))
-        assert 0.6 < meter.peak_bytes / lean.h3lean.engine.plan.peak_bytes <= 1
+        assert 0.6 < meter.peak_bytes / lean.h3lean.run.record.plan.peak_bytes <= 1
     assert identical(*results)
 
 
@@ -51,7 +51,7 @@ def test_plans_cover_an_unmerged_lora(tensors, kernels):
         lean, meter = h3lean.optimize(twin(model), kernels=kernels, memory="lowest", **cuts), StepMeter(DEVICE)
         lean(**arguments)
         results.append(meter(lean, **arguments, return_dict=False))
-        assert 0.6 < meter.peak_bytes / lean.h3lean.engine.plan.peak_bytes <= 1
+        assert 0.6 < meter.peak_bytes / lean.h3lean.run.record.plan.peak_bytes <= 1
         assert "host's own code" not in lean.h3lean.report
         if "Hopper INT8" in lean.h3lean.report:
             assert identical(results[-1], results[0])

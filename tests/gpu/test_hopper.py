@@ -9,11 +9,13 @@ from support import DEVICE, attention_reference, error, randn
 from h3lean import Sparse
 from h3lean.backends.select import Platform
 from h3lean.backends.sparse import make_pattern
+from h3lean.bench import synthetic
 from h3lean.geometry import spans
 from h3lean.kernels.operands import Gate, Rotary, TokenRows, rotation_matrices
 from h3lean.kernels.portable.quantize import quantize_torch
 from h3lean.kernels.portable.routing import route, sparse_attention_torch
 from h3lean.kernels.portable.scores import round_for_attention
+from h3lean.weights.layers import Layer
 
 pytestmark = pytest.mark.hopper
 
@@ -23,13 +25,16 @@ LENGTHS = [1, 63, 128, 129, 1000, 4289]
 
 def test_every_kernel_family_is_in_use():
     platform = Platform(DEVICE, BF16)
+    layers = [Layer.of(synthetic.store(randn(256, 256), kind), None, 0, 0) for kind in ("bf16", "int8")]
     reasons = (
         *(platform.why_no_hopper_matmul(with_lora) for with_lora in (False, True)),
-        *(platform.why_no_hopper_attention(kind) for kind in ("exact", "int8", "sparse")),
-        *(Platform(DEVICE, torch.float16).why_no_hopper_decoder(int8) for int8 in (False, True)),
+        *(platform.why_no_hopper_attention(kind) for kind in ("exact", "int8", "sparse", "vsa")),
+        *(Platform(DEVICE, torch.float16).why_no_hopper_decoder([layer]) for layer in layers),
+        platform.why_no_triton_cubes(),
+        platform.why_no_triton_product(),
         *(Platform(DEVICE, dtype).why_no_triton_encoder() for dtype in (torch.float16, BF16, torch.float32)),
     )
-    assert reasons == (None,) * 10
+    assert reasons == (None,) * 13
 
 
 @pytest.mark.parametrize("tokens", LENGTHS)
@@ -136,7 +141,7 @@ def test_sparse_attention(method, tokens):
 
 
 def test_int8_attention_on_outliers_is_no_worse_than_kitchens():
-    from h3lean.backends.int8 import int8_attention
+    from h3lean.backends.select import int8_attention
     from h3lean.bench.synthetic import LOUD_CHANNELS, LOUD_GAINS
 
     qkv = randn(4000, 3, 8, 128)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from shares import devices, int8_model, lean, run
+from shards import devices, int8_model, lean, run
 from support import DEVICE
 
 import h3lean
@@ -70,6 +70,6 @@ def test_a_peer_copy_that_drops_its_bytes_is_noticed(monkeypatch):
 @pytest.mark.gpu
 def test_a_card_without_the_same_kernels_is_refused():
     cpu = torch.device("cpu")
-    assert "set kernels=no_triton" in cards.why_not_alike(Platform(DEVICE, torch.float32), cpu)
-    assert cards.why_not_alike(Platform(DEVICE, torch.float32, "no_triton"), cpu) is None
-    assert cards.why_not_alike(Platform(DEVICE, torch.bfloat16), DEVICE) is None
+    assert "set kernels=no_triton" in Platform(DEVICE, torch.float32).why_not_alike(cpu)
+    assert Platform(DEVICE, torch.float32, "no_triton").why_not_alike(cpu) is None
+    assert Platform(DEVICE, torch.bfloat16).why_not_alike(DEVICE) is None

@@ -38,7 +38,7 @@ def test_nccl_ranks_change_no_bit():
 
 
 def test_without_a_process_group_the_error_says_how_to_start_one():
-    from shares import int8_model, lean, run
+    from shards import int8_model, lean, run
 
     with pytest.raises(h3lean.UnsupportedError, match="torchrun"):
         run(lean(int8_model(), devices="distributed"))
@@ -49,10 +49,10 @@ def one_rank(backend):
     if backend == "nccl":
         gpus = range(torch.cuda.device_count())
         torch.cuda.set_device(gpus[rank % len(gpus)])
-        if len(gpus) == 1:  # NCCL lets ranks share a card only if they seem to be on different machines
+        if len(gpus) == 1:  # NCCL lets ranks shard a card only if they seem to be on different machines
             os.environ["NCCL_HOSTID"] = f"machine-{rank}"
     distributed.init_process_group(backend, timeout=timedelta(seconds=120))
-    from shares import CLIP, int8_model, lean, run, with_speeds
+    from shards import CLIP, int8_model, lean, run, with_speeds
     from support import identical
 
     from h3lean.geometry import Clip
@@ -64,9 +64,9 @@ def one_rank(backend):
         with_speeds(pytest.MonkeyPatch(), *speeds)
         sharded = lean(model, devices="distributed", split=split, heads_per_group=2)
         assert identical(run(sharded), expected), sharded.h3lean.report
-        shares = sharded.h3lean.engine.plan.shares
-        assert len(shares) == distributed.get_world_size()
-        assert all(share.tokens for share in shares) == (split == "blocks")
+        shards = sharded.h3lean.run.record.plan.shards
+        assert len(shards) == distributed.get_world_size()
+        assert all(shard.tokens for shard in shards) == (split == "blocks")
 
     lowest = {"memory": "lowest", "sparse": h3lean.Sparse(steps="all", min_tokens=0)}
     watched, seen = lean(model, devices="distributed", split="blocks", **lowest), []

@@ -1,4 +1,4 @@
-"""Several shares in one process against one. On a GPU each has its own streams and buffers."""
+"""Several shards in one process against one. On a GPU each has its own streams and buffers."""
 
 import functools
 import gc
@@ -8,14 +8,14 @@ import pytest
 import torch
 from diffusers import hooks
 from peft import LoraConfig
-from shares import CLIP, devices, float_model, int8_model, lean, run, with_delays, with_speeds
+from shards import CLIP, devices, float_model, int8_model, lean, run, with_delays, with_speeds
 from support import CUT, DEVICE, TEXT_TOKENS, error, identical
 
 import h3lean
 from h3lean import Sparse
 from h3lean.bench.in_diffusers import inputs
 from h3lean.geometry import Clip
-from h3lean.parallel import engine, local
+from h3lean.parallel import local, placement
 from h3lean.parallel.worker import Worker
 
 ROUNDING = 2e-5
@@ -37,18 +37,18 @@ def equal_cards(monkeypatch):
     with_speeds(monkeypatch)
 
 
-def shares(optimized):
-    return optimized.h3lean.engine.plan.shares
+def shards(optimized):
+    return optimized.h3lean.run.record.plan.shards
 
 
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize("heads", [(6, 4), (4, 4, 2), (4, 2, 2, 2), (2, 8), (2, 6, 2), (0, 2, 6, 2)], ids=str)
-def test_shares_change_no_bit(model, expected, monkeypatch, heads, split):
+def test_shards_change_no_bit(model, expected, monkeypatch, heads, split):
     with_speeds(monkeypatch, *(count + 0.01 for count in heads))
     sharded = lean(model, devices=devices(len(heads)), split=split, heads_per_group=2)
     assert identical(run(sharded), expected)
-    assert sum(share.tokens > 0 for share in shares(sharded)) == (len(heads) if split == "blocks" else 1)
-    assert tuple(share.heads for share in shares(sharded)) == heads
+    assert sum(shard.tokens > 0 for shard in shards(sharded)) == (len(heads) if split == "blocks" else 1)
+    assert tuple(shard.heads for shard in shards(sharded)) == heads
 
 
 @pytest.mark.parametrize("split", SPLITS)
@@ -71,7 +71,7 @@ def test_every_kernel_set_gives_its_own_bits(model, settings, split):
 
 @pytest.mark.parametrize("split", SPLITS)
 def test_copies_through_the_host_change_no_bit(model, expected, monkeypatch, split):
-    monkeypatch.setattr(engine, "is_direct", lambda *_: False)
+    monkeypatch.setattr(placement, "is_direct", lambda *_: False)
     monkeypatch.setattr(local, "STAGING_BYTES", 50_000)
     assert identical(run(lean(model, devices=devices(3), split=split)), expected)
 
@@ -82,7 +82,7 @@ def test_float_weights_match_to_rounding(split):
     assert error(run(lean(model, devices=devices(4), split=split)), run(model)) < ROUNDING
 
 
-def test_per_token_timesteps_and_fewer_tiles_than_shares(model):
+def test_per_token_timesteps_and_fewer_tiles_than_shards(model):
     for clip in (CLIP, Clip(192, 160, 22), Clip(32, 32, 5)):
         rows = torch.arange(clip.tokens + TEXT_TOKENS, device=DEVICE) % 3
         changes = {"timestep": torch.tensor([0.1, 0.5, 0.9], device=DEVICE), "timestep_indices": rows}
@@ -150,18 +150,18 @@ def test_in_heads_mode_no_weight_travels(model, monkeypatch):
 
 
 def fail_on_another_card(monkeypatch, fault, times):
-    """Raise from the second share's attention. Returns weak references to every buffer that received."""
+    """Raise from the second shard's attention. Returns weak references to every buffer that received."""
     attend, receive, failures, tensors = Worker.attend, local.LocalTransport.receive, [], []
 
     def attend_or_fail(worker, **kwargs):
-        if worker.share == 1 and len(failures) < times:
+        if worker.shard == 1 and len(failures) < times:
             failures.append(1)
             raise fault("on the second card")
         attend(worker, **kwargs)
 
-    def watched(transport, share, peer, buffers):
+    def watched(transport, shard, peer, buffers):
         tensors.extend(weakref.ref(each.untyped_storage()) for each in buffers)
-        receive(transport, share, peer, buffers)
+        receive(transport, shard, peer, buffers)
 
     monkeypatch.setattr(Worker, "attend", attend_or_fail)
     monkeypatch.setattr(local.LocalTransport, "receive", watched)
@@ -173,7 +173,7 @@ def test_running_out_of_memory_on_another_card_is_retried(model, expected, monke
     fail_on_another_card(monkeypatch, torch.OutOfMemoryError, times=1)
     sharded = lean(model, devices=devices(2), split=split)
     assert identical(run(sharded), expected)
-    assert sharded.h3lean.engine.plan.heads_per_group == 2
+    assert sharded.h3lean.run.record.plan.heads_per_group == 2
 
 
 @pytest.mark.parametrize("fault", [torch.OutOfMemoryError, KeyboardInterrupt])
@@ -182,16 +182,14 @@ def test_after_an_error_or_cancel_nothing_is_left(model, expected, monkeypatch, 
     sharded = lean(model, devices=devices(3), split=split)
     tensors = fail_on_another_card(monkeypatch, fault, times=100)
     streams = (
-        [stream for share in range(3) for stream in local._streams(DEVICE, share)] if DEVICE.type == "cuda" else []
+        [stream for shard in range(3) for stream in local._streams(DEVICE, shard)] if DEVICE.type == "cuda" else []
     )
     if streams:
         with_delays(monkeypatch, 0)
     gc.disable()
     try:
-        try:
+        with pytest.raises(fault, match="on the second card"):
             run(sharded)
-        except fault as raised:
-            assert str(raised) == "on the second card"
         assert all(stream.query() for stream in streams)
         assert tensors and not any(tensor() is not None for tensor in tensors)
     finally:

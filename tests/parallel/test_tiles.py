@@ -1,17 +1,17 @@
-"""The VAE's tiles on several shares, in diffusers."""
+"""The VAE's tiles on several shards, in diffusers."""
 
 from dataclasses import replace
 
 import pytest
 import torch
-from shares import devices, with_delays
+from shards import devices, with_delays
 from support import DEVICE, error, randn
 
 import h3lean
 from h3lean.bench import synthetic_vae
 from h3lean.hosts.diffusers.vae_files import load_video_vae
 from h3lean.parallel import cards
-from h3lean.vae import shares
+from h3lean.vae import shards
 from h3lean.vae.block import BlockRunner
 
 LATENT = (1, 24, 12, 2, 42)  # two windows of four tiles
@@ -66,7 +66,7 @@ def test_a_card_without_room_is_left_out(monkeypatch, caplog):
 @pytest.mark.parametrize(("link", "used"), [(1e-9, False), (1e9, True)])
 def test_auto_weighs_the_copy_of_the_weights(monkeypatch, link, used):
     monkeypatch.setattr(cards, "visible", lambda: devices(2))
-    monkeypatch.setattr(shares, "link_between", lambda *_: link)
+    monkeypatch.setattr(shards, "link_between", lambda *_: link)
     assert (", on " in decode(devices="auto")[1]) == used
 
 
@@ -81,7 +81,7 @@ def test_delays_change_no_bit(monkeypatch, weights, kernels):
 
 @pytest.mark.gpu
 def test_the_cpu_as_a_second_device(expected, monkeypatch):
-    monkeypatch.setattr(shares, "measure", lambda _: (1, 1))
+    monkeypatch.setattr(shards, "measure", lambda _: (1, 1))
     actual, report = decode(kernels="no_triton", devices=[DEVICE, "cpu"])
     assert error(actual, expected) < 1e-3
     assert report.endswith("and cpu")

@@ -1,13 +1,20 @@
-"""What ComfyUI's bypass LoRA loader has wrapped around a layer."""
+"""What a bypass LoRA loader has wrapped around a layer."""
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
+import torch
 from comfy.weight_adapter import BypassForwardHook, LoRAAdapter
+from torch import Tensor
 
+from ...memory import is_out_of_memory
 from ...weights.adapters import Lora
-from ..modules import has_own_forward, is_stock_method
+from ..modules import has_own_forward, is_stock_method, replaced
+
+# By hook: the adapter's plain attributes when it was tried, and the scale that it then applied.
+_tried: weakref.WeakKeyDictionary[Any, tuple[Any, float | None]] = weakref.WeakKeyDictionary()
 
 
 def bypass_loras(module: Any) -> list[Lora] | None:
@@ -24,7 +31,7 @@ def bypass_loras(module: Any) -> list[Lora] | None:
 
 def _lora(hook: Any) -> Lora | None:
     adapter = hook.adapter
-    if type(adapter) is not LoRAAdapter or any(has_own_forward(adapter, name) for name in ("bypass_forward", "g", "h")):
+    if not isinstance(adapter, LoRAAdapter):
         return None
     up, down, alpha, *variants = adapter.weights
     # In later releases, a LoRA may cover only Q, K or V.
@@ -32,4 +39,41 @@ def _lora(hook: Any) -> Lora | None:
     fits = (*up.shape, *down.shape) == (outputs, len(down), len(down), hook.module.in_features)
     if not fits or any(each is not None for each in variants):
         return None
-    return Lora(down, up, adapter.multiplier * (1 if alpha is None else alpha / len(down)), first)
+    usual = adapter.multiplier * (1 if alpha is None else alpha / len(down))
+    if type(adapter) is LoRAAdapter and not any(
+        has_own_forward(adapter, name) for name in ("bypass_forward", "g", "h")
+    ):
+        return Lora(down, up, usual, first)
+    state = [each for each in vars(adapter).values() if isinstance(each, int | float | str)]
+    if hook not in _tried or _tried[hook][0] != state:
+        _tried[hook] = state, _applied_scale(hook, Lora(down, up, 1.0, first), (usual, adapter.multiplier))
+    scale = _tried[hook][1]
+    return None if scale is None else Lora(down, up, scale, first)
+
+
+def _applied_scale(hook: Any, lora: Lora, scales: tuple[float, ...]) -> float | None:
+    """The one of `scales` at which another pack's adapter adds just its LoRA, on rows from faint to loud."""
+    generator, inputs = torch.Generator().manual_seed(0), []
+    loudness = torch.logspace(-2, 2, 8)[:, None]
+    x = (torch.randn(8, hook.module.in_features, generator=generator) * loudness).to(lora.down)
+    term = x.new_zeros(8, hook.module.out_features, dtype=torch.float32)
+    term[:, lora.first_output :][:, : len(lora.up)] = x.float() @ lora.down.float().T @ lora.up.float().T
+    # As large as the LoRA's term, so that neither hides a change to the other.
+    size = term.std(1, keepdim=True) * (max(map(abs, scales)) or 1)
+    base = (torch.randn(term.shape, generator=generator).to(term) * size).to(x)
+
+    def layer(rows: Tensor, *_: Any, **__: Any) -> Tensor:
+        inputs.append(rows.clone())
+        return base.clone()
+
+    try:
+        with replaced(hook, "original_forward", layer):
+            added = hook._bypass_forward(x.clone()).float() - base
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return None  # it needs more than rows, so it is no plain LoRA
+    if len(inputs) != 1 or not torch.equal(inputs[0], x) or added.shape != term.shape:
+        return None
+    tolerance = max(1e-4, 2 * torch.finfo(x.dtype).eps) * base.float().norm(dim=1)
+    return next((scale for scale in scales if ((added - scale * term).norm(dim=1) <= tolerance).all()), None)

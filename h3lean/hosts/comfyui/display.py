@@ -30,7 +30,7 @@ def _show(text: str, choose: Callable[[Any, str], str]) -> None:
 
 def _model_node(graph: Any, sampler: str) -> str:
     """Looked up each time, because ComfyUI hands a cached model to a node of any id."""
-    from .checkpoints.upstream import class_of, links
+    from .checkpoints.graph import class_of, links
 
     queue = [sampler]
     for node_id in queue:

@@ -1,11 +1,11 @@
-"""ComfyUI's linear layers, lent to the engine."""
+"""ComfyUI's linear layers, described to the engine."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_management
 import comfy.ops
@@ -13,41 +13,83 @@ import comfy.quant_ops
 import torch
 from torch import Tensor
 
-from ...plan import Route
 from ...weights.adapters import Adapter, Lora, rank_of
-from ...weights.formats import is_convrot, is_quantized, route_of
+from ...weights.formats import is_quantized, is_sliceable
 from ...weights.layers import AttentionLayers, Layer, Linear, MlpLayers
 from ..modules import has_hooks
 from .bypass import bypass_loras
 
 
-def attention_layers(attn: Any, device: torch.device, dtype: torch.dtype) -> AttentionLayers:
-    qkv, out = (describe_layer(module, device, dtype) for module in (attn.qkv_proj, attn.out_proj))
-    return AttentionLayers((qkv,), out, attn.heads, attn.head_dim)
+class Casting(NamedTuple):
+    """What loading has done to a layer, or will."""
+
+    through_functions: bool  # which take its weight as floats
+    merges: bool  # a LoRA, on every cast
+    forced: bool
+    offloaded: bool  # and not streamed
+
+    @classmethod
+    def now(cls, module: Any, device: torch.device) -> Casting:
+        merges, forced = (
+            getattr(module, name, None) for name in ("weight_lowvram_function", "comfy_force_cast_weights")
+        )
+        offloaded = not hasattr(module, "_v") and module.weight.device != device
+        return cls(bool(module.weight_function), bool(merges), bool(forced), offloaded)
+
+    @classmethod
+    def after_load(cls, patcher: Any) -> CastingOf:
+        """Until then, the layers are as the previous prompt left them."""
+        keys = {module: f"{name}.weight" for name, module in patcher.model.named_modules()}
+
+        def casting(module: Any, device: torch.device) -> Casting:
+            key, may_leave = keys.get(module), patcher.offload_device != device
+            wrapped, merges = key in patcher.weight_wrapper_patches, key in patcher.patches and may_leave
+            return cls(wrapped, merges, patcher.force_cast_weights, may_leave and not patcher.is_dynamic())
+
+        return casting
 
 
-def mlp_layers(mlp: Any, device: torch.device, dtype: torch.dtype) -> MlpLayers:
-    return MlpLayers(describe_layer(mlp.fc1, device, dtype), describe_layer(mlp.fc2, device, dtype), gate_first=True)
+CastingOf = Callable[[Any, torch.device], Casting]
 
 
-def describe_layer(module: Any, device: torch.device, dtype: torch.dtype, in_vae: bool = False) -> Layer:
+def attention_layers(
+    attn: Any, device: torch.device, dtype: torch.dtype, casting: CastingOf = Casting.now
+) -> AttentionLayers:
+    describe = functools.partial(describe_layer, device=device, dtype=dtype, casting=casting)
+    gate = getattr(attn, "to_gate_compress", None)
+    return AttentionLayers(
+        (describe(attn.qkv_proj),), describe(attn.out_proj), attn.heads, attn.head_dim, gate and describe(gate)
+    )
+
+
+def mlp_layers(mlp: Any, device: torch.device, dtype: torch.dtype, casting: CastingOf = Casting.now) -> MlpLayers:
+    expand, contract = (describe_layer(each, device, dtype, casting=casting) for each in (mlp.fc1, mlp.fc2))
+    return MlpLayers(expand, contract, gate_first=True)
+
+
+def describe_layer(
+    module: Any, device: torch.device, dtype: torch.dtype, in_vae: bool = False, casting: CastingOf = Casting.now
+) -> Layer:
     """The VAE's blocks add biases but no LoRAs, and return each weight before they borrow the next."""
     weight: Any = getattr(module, "weight", None)
-    float_bytes = module.in_features * module.out_features * dtype.itemsize
-    route, loras = route_of(weight), bypass_loras(module)
-    is_known = _is_plain(module) and route is not Route.OPAQUE
-    if loras is None or not is_known or (loras if in_vae else module.bias is not None):
+    float_bytes, loras = module.in_features * module.out_features * dtype.itemsize, bypass_loras(module)
+    if (
+        loras is None
+        or not (_is_plain(module) and is_sliceable(weight))
+        or (loras if in_vae else module.bias is not None)
+    ):
         return Layer.opaque(module, weight, float_bytes)
 
-    stays_quantized = _stays_quantized(module, dtype)
-    if getattr(module, "weight_lowvram_function", None) or module.weight_function:
+    cast = casting(module, device)
+    stays_quantized = _stays_quantized(module, dtype, cast)
+    if cast.merges or cast.through_functions:
         copy_bytes = 2 * float_bytes  # a LoRA is merged in floats on the way
     elif not stays_quantized and (is_quantized(weight) or weight.dtype != dtype):
         copy_bytes = float_bytes
     else:
-        copy_bytes = 0 if hasattr(module, "_v") or weight.device == device else weight.nbytes
+        copy_bytes = weight.nbytes * cast.offloaded
     borrow = functools.partial(_borrow, module, loras, device, dtype, alone=in_vae)
-    return Layer(borrow, route if stays_quantized else Route.WEIGHTS, is_convrot(weight), copy_bytes, rank_of(loras))
+    return Layer.of(weight, borrow, copy_bytes, rank_of(loras), as_floats=not stays_quantized)
 
 
 def _is_plain(module: Any) -> bool:
@@ -59,12 +101,11 @@ def _is_plain(module: Any) -> bool:
     return known and not has_hooks(module) and getattr(module, "pre_quant_scale", None) is None
 
 
-def _stays_quantized(module: Any, dtype: torch.dtype) -> bool:
+def _stays_quantized(module: Any, dtype: torch.dtype, cast: Casting) -> bool:
     """Whether the host would multiply by the quantised weight, and not by its floats."""
-    if not is_quantized(module.weight) or module.weight_function or getattr(module, "_full_precision_mm", True):
+    if not is_quantized(module.weight) or cast.through_functions or getattr(module, "_full_precision_mm", True):
         return False
-    forced = getattr(module, "comfy_force_cast_weights", False)
-    return not forced or (module.weight.dtype == dtype and not _quantizes_input(module))
+    return not cast.forced or (module.weight.dtype == dtype and not _quantizes_input(module))
 
 
 def _quantizes_input(module: Any) -> bool:
@@ -73,7 +114,7 @@ def _quantizes_input(module: Any) -> bool:
 
 @contextmanager
 def _borrow(module: Any, loras: list[Lora], device: torch.device, dtype: torch.dtype, alone: bool) -> Iterator[Linear]:
-    quantized = _stays_quantized(module, dtype)
+    quantized = _stays_quantized(module, dtype, Casting.now(module, device))
     # Unless it was prefetched, a streamed weight lands in a staging buffer that the next cast reuses.
     staged = not alone and module.weight.device != device and not hasattr(module, "_prefetch")
     quantize_input = _input_quantizer(module, device) if quantized and _quantizes_input(module) else None

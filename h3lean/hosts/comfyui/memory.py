@@ -7,10 +7,13 @@ from typing import Any
 import comfy.model_management as management
 import comfy.model_prefetch
 
+from ...memory import is_out_of_memory
 from ...plan import Room
 
 
 class ComfyHost:
+    _graph_failed = False
+
     def __init__(self, patcher: Any) -> None:
         self.patcher = patcher
         self.device = patcher.load_device
@@ -45,10 +48,13 @@ class ComfyHost:
         evict(self.patcher, free_bytes)
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        return management.is_oom(error)
+        if "aimdo memory compile error" in str(error) and not self._graph_failed:
+            self._graph_failed = True  # once: it follows a failed allocation that some library survived
+            return True
+        return management.is_oom(error) or is_out_of_memory(error)
 
     def abandon_forward(self) -> None:
-        comfy.model_prefetch.cleanup_prefetch_queues()  # also drops the failed allocation graph
+        comfy.model_prefetch.cleanup_prefetch_queues()
         management.soft_empty_cache()
 
     def check_interrupt(self) -> None:
@@ -56,6 +62,17 @@ class ComfyHost:
 
     def loaded(self) -> list[Any]:
         return [each for each in management.current_loaded_models if each.device == self.device and each.model]
+
+
+def outside_allocation_graph(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """A wrapper that ends the graph which later releases begin around the model, before anything is in it.
+
+    Once an allocation has failed under that graph, the first of its tensors to be freed aborts the process, and
+    an exception frees temporaries before any handler runs. Our plan fixes the allocations anyway.
+    """
+    if hasattr(comfy.model_prefetch, "malloc_graph_end"):
+        comfy.model_prefetch.malloc_graph_end()
+    return executor(*args, **kwargs)
 
 
 def evict(patcher: Any, free_bytes: float) -> None:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
-import torch
 from diffusers.models.transformers import transformer_minimax_h3 as h3
 from torch import Tensor
 
-from ...backends.kernels import Kernels
+from ...geometry import Layout, Widths
 from ...kernels.operands import TokenRows, rotation_matrices
-from ...parallel.engine import make_engine
-from ...sampling.attention import AttentionChoice
-from ...sampling.engine import Job
+from ...parallel.placement import start_run
+from ...plan import USUAL_TIMESTEPS, Guest
+from ...sampling.job import Request
 from ...sampling.modulation import modulations, rotary
-from ...sampling.schedule import Schedule
+from ...sampling.moment import Moment
+from ...sampling.run import Run, Step
 from ...settings import Settings
 from ..modules import has_hooks, is_patched
 from .layers import attention_layers, mlp_layers, users_attention
@@ -44,57 +45,57 @@ def _is_wrapped(block: Any) -> bool:
     return not isinstance(block.forward, functools.partial)
 
 
+def request(blocks: Any, layout: Layout, widths: Widths, text: Tensor, timesteps: int) -> Request:
+    """`text` is `[batch, tokens, hidden]`, in the residual's type."""
+    row, guests = widths.hidden * text.itemsize, []
+    if len(text) > 1:
+        guests.append(Guest("the rest of the batch", held=(len(text) - 1) * row))
+    if any(_has_foreign_attention(block.attn) for block in blocks):
+        guests.append(Guest("the custom attention processor", attending=2 * row + 6 * widths.inner * text.itemsize))
+    if any(map(_is_observed, blocks)):
+        guests.append(Guest("the hooks on the blocks", held=3 * len(text) * row))
+    return Request(
+        layout,
+        widths,
+        text.device,
+        text.dtype,
+        tuple((attention_layers(block.attn), mlp_layers(block.ff)) for block in blocks),
+        frozenset(users_attention(block.attn) for block in blocks),
+        guests=tuple(guests),
+        observed=bool(guests) or any(_keeps_host_block(block) or _is_wrapped(block) for block in blocks),
+        timesteps=max(timesteps, USUAL_TIMESTEPS),
+    )
+
+
 class LeanTransformer:
     """The state behind an optimized model, which holds it as `model.h3lean`."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.engine = make_engine(settings)
-        self.scheduler: Any = None
-        self._tokens = 0
-        self.schedule: Schedule | None = None
-        self.choice: AttentionChoice | None = None
-        self.watched = False
+    def __init__(self, settings: Settings, scheduler: Any) -> None:
+        self.configure(settings, scheduler)
+        self.step: Step | None = None
         self.shared: tuple[Tensor, Any, TokenRows, Tensor] | None = None
+
+    def configure(self, settings: Settings, scheduler: Any) -> None:
+        self.settings, self.scheduler, self.run = settings, scheduler, start_run(settings)
+        self._latest: tuple[Any, float] = None, math.inf
 
     @property
     def report(self) -> str:
         """The latest plan and the kernels that ran it, in one line."""
-        return self.engine.report
+        return self.run.record.summary
 
-    def start_forward(self, tokens: int) -> None:
-        """diffusers does not say when a run starts, so a new length counts as one."""
-        if tokens != self._tokens:
-            self._tokens = tokens
-            self.engine.start_run()
-
-    def choose_attention(self, kernels: Kernels, tokens: int, video_indices: Tensor, time: Tensor) -> AttentionChoice:
+    def moment(self, time: Tensor) -> Moment:
         """`time` is the video's timestep, which is 1 - sigma."""
-        settings = self.engine.settings
-        if not settings.sparse:
-            return AttentionChoice(settings, kernels.platform, tokens, (), self.engine.note)
-        is_video = torch.zeros(tokens, dtype=torch.int32).index_fill_(0, video_indices.cpu(), 1)
-        edges = is_video.diff(prepend=is_video.new_ones(1), append=is_video.new_ones(1)).nonzero().view(-1, 2)
-        choice = AttentionChoice(settings, kernels.platform, tokens, edges.tolist(), self.engine.note)
         # The schedule makes the same round trip, so that both are rounded alike.
         sigmas = getattr(self.scheduler, "sigmas", None)
-        choice.at_step(float(1 - time.float()), None if sigmas is None else (1 - (1 - sigmas)).tolist())
-        return choice
+        return Moment(float(1 - time.float()), None if sigmas is None else (1 - (1 - sigmas)).tolist())
 
-    def job(self, blocks: Any, kernels: Kernels, choice: AttentionChoice, batch: int, tokens: int) -> Job:
-        widths = kernels.widths
-        guests = (batch - 1) * widths.hidden  # the rest of the batch
-        if any(_has_foreign_attention(block.attn) for block in blocks):
-            guests += 2 * widths.hidden + 6 * widths.inner
-        if any(map(_is_observed, blocks)):
-            guests += 3 * batch * widths.hidden
-        return Job(
-            tokens,
-            [(attention_layers(block.attn), mlp_layers(block.ff)) for block in blocks],
-            kernels,
-            choice.all(users_attention(block.attn) for block in blocks),
-            guests * kernels.stream_dtype.itemsize,
-            watched=guests > 0 or any(_keeps_host_block(block) or _is_wrapped(block) for block in blocks),
-        )
+    def run_for(self, settings: Settings, video_tokens: int, moment: Moment) -> Run:
+        """diffusers does not say when a run starts, so another clip or more noise than last time counts as one."""
+        (job, sigma), self._latest = self._latest, ((settings, video_tokens), moment.sigma)
+        if job != (settings, video_tokens) or moment.sigma > sigma:
+            self.run = start_run(settings)
+        return self.run
 
     def block(
         self,
@@ -105,15 +106,15 @@ class LeanTransformer:
         rotary_emb: tuple[Tensor, Tensor],
         attention_mask: Tensor | None = None,
     ) -> Tensor:
-        schedule, choice, attn = self.schedule, self.choice, block.attn
-        if schedule is None or choice is None or _keeps_host_block(block):
-            if choice:
-                choice.yield_to("a hook inside a block")
+        step, attn = self.step, block.attn
+        if step is None or _keeps_host_block(block):
+            if step:
+                step.yield_to("a hook inside a block")
             return type(block).forward(block, hidden_states, temb, adaln_indices, rotary_emb, attention_mask)
 
         batch = hidden_states.clone() if _is_observed(block) else hidden_states.contiguous()
         rows, matrices = self._rows_and_rotations(adaln_indices, rotary_emb)
-        dtype = schedule.kernels.platform.dtype
+        schedule, dtype = step.schedule, step.job.backends.platform.dtype
         first, second = modulations(block, temb, rows, batch, dtype)
 
         def attend(h: Tensor) -> Tensor:
@@ -121,15 +122,14 @@ class LeanTransformer:
 
         for x in batch:
             if attention_mask is not None or _has_foreign_attention(attn):
-                choice.yield_to("a custom attention processor, hook or mask")
+                step.yield_to("a custom attention processor, hook or mask")
                 schedule.add_foreign_attention_(x, first, attend)
                 schedule.add_mlp_(x, x, mlp_layers(block.ff), second)
             else:
-                turn = rotary((attn.norm_q, attn.norm_k), matrices, dtype)
+                rope = rotary((attn.norm_q, attn.norm_k), matrices, dtype)
                 layers = attention_layers(attn), mlp_layers(block.ff)
-                schedule.add_block_(x, layers, (first, second), turn, choice.pick(users_attention(attn), len(x)))
-            if self.watched:
-                schedule.collect_()
+                attention = step.attention(users_attention(attn), len(x), None, layers[0].gate is not None)
+                schedule.add_block_(x, layers, (first, second), rope, attention)
         return batch
 
     def _rows_and_rotations(self, indices: Tensor, rotary_emb: tuple[Tensor, Tensor]) -> tuple[TokenRows, Tensor]:

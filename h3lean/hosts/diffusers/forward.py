@@ -12,12 +12,12 @@ from diffusers.utils import apply_lora_scale
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...backends.kernels import Kernels
 from ...errors import UnsupportedError
-from ...geometry import Widths
+from ...geometry import Layout, Widths
 from ...sampling.edges import edge_chunks, require_finite
-from ...sampling.schedule import Schedule
-from .layers import attention_layers, mlp_layers
+from ...sampling.step_cache import CachedForward
+from .block import request
+from .layout import layout_of
 from .memory import TorchHost
 
 
@@ -49,7 +49,7 @@ def lean_forward(
         "audio": (audio_hidden_states, audio_indices, model.audio_proj_in, model.audio_proj_out),
     }
 
-    def forward(schedule: Schedule) -> list[Tensor]:
+    def forward() -> list[Tensor]:
         x = text.new_zeros(len(text), tokens, text.shape[2]).index_copy_(1, text_indices, text)
         for latents, places, embed, _ in streams.values():
             for span in edge_chunks(0, len(places)):
@@ -58,13 +58,11 @@ def lean_forward(
         table_rows = timestep_indices * h3.MINIMAX_H3_MODALITY_NUM + token_tags
         rotary_emb = tuple(table.to(x.dtype) for table in model.rope(position_ids))
 
-        lean.schedule, lean.choice, lean.watched = schedule, choice, job.watched
+        lean.step = step
         try:
-            for block in model.transformer_blocks:
-                x = block(x, temb, table_rows, rotary_emb)
-            schedule.collect_()
+            x = _through_blocks(model.transformer_blocks, step.cached, x, temb, table_rows, rotary_emb)
         finally:
-            lean.schedule = lean.choice = lean.shared = None
+            lean.step = lean.shared = None
 
         def finish(head: Any, places: Tensor) -> Tensor:
             with edge_precision():
@@ -76,8 +74,7 @@ def lean_forward(
         ]
 
     lean = model.h3lean
-    lean.start_forward(tokens)
-    settings, first = lean.engine.settings, model.transformer_blocks[0]
+    settings, first = lean.settings, model.transformer_blocks[0]
     if first.norm1.weight.dtype == torch.float16:
         settings = dataclasses.replace(settings, precision="fp16")  # unprotected, H3 overflows it
     elif settings.precision == "fp16":
@@ -86,13 +83,35 @@ def lean_forward(
     with torch.no_grad():
         with edge_precision():
             text = model.token_refiner(_call(model.context_embedder, encoder_hidden_states))
-        kernels = Kernels(settings, text.device, text.dtype, _widths(model.config))
-        kernels.try_out(attention_layers(first.attn), mlp_layers(first.ff))
-        choice = lean.choose_attention(kernels, tokens, video_indices, timestep[timestep_indices[video_indices[-1:]]])
-        job = lean.job(model.transformer_blocks, kernels, choice, len(text), tokens)
-        outputs = lean.engine.run(job, _host(model, text.device), forward)
-    require_finite(dict(zip(streams, outputs, strict=True)), f"at timestep {float(timestep.min()):.4g}")
+        layout, conditioning = Layout(((0, tokens, "video"),)), None
+        if settings.sparse or settings.step_cache:
+            layout = layout_of(text_indices, audio_indices, timestep_indices, position_ids)
+        if settings.step_cache:
+            if model.is_cache_enabled:
+                raise UnsupportedError("step_cache and diffusers' own cache both skip steps. Call disable_cache().")
+            conditioning = float(encoder_hidden_states.sum(dtype=torch.float64))
+        moment = lean.moment(timestep[timestep_indices[video_indices[-1:]]])
+        run, blocks = lean.run_for(settings, len(video_indices), moment), model.transformer_blocks
+        described = request(blocks, layout, _widths(model.config), text, len(timestep))
+        with run.step(described, _host(model, text.device), moment, conditioning) as step:
+            outputs = step.forward(forward, len(blocks))
+            require_finite(dict(zip(streams, outputs, strict=True)), str(moment))
     return h3.MiniMaxH3TransformerOutput(*outputs) if return_dict else tuple(outputs)
+
+
+def _through_blocks(blocks: Any, cached: CachedForward | None, x: Tensor, *arguments: Any) -> Tensor:
+    if cached:
+        cached.before_first(x)
+        x = blocks[0](x, *arguments)
+        cached.after_first(x)
+        if not cached.skips:
+            cached.before_rest(x)
+        blocks = () if cached.skips else blocks[1:]
+    for block in blocks:
+        x = block(x, *arguments)
+    if cached:
+        cached.finish_(x)
+    return x
 
 
 class InFloat32(torch.overrides.TorchFunctionMode):

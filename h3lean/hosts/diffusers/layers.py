@@ -1,4 +1,4 @@
-"""A diffusers block's layers and attention backend, lent to the engine."""
+"""A diffusers block's layers and attention backend, described to the engine."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...backends.interface import Attention
 from ...weights.adapters import Adapter, rank_of
-from ...weights.formats import is_convrot, is_quantized, route_of
+from ...weights.formats import is_convrot, is_quantized, is_sliceable
 from ...weights.layers import AttentionLayers, Layer, Linear, MlpLayers
 from ..modules import is_patched
 from .loras import unwrap
@@ -19,7 +19,10 @@ from .loras import unwrap
 def attention_layers(attn: Any) -> AttentionLayers:
     projections = (attn.to_qkv,) if attn.fused_projections else (attn.to_q, attn.to_k, attn.to_v)
     qkv = tuple(describe_layer(module, copied=len(projections) > 1) for module in projections)
-    return AttentionLayers(qkv, describe_layer(attn.to_out[0]), attn.heads, attn.head_dim)
+    gate = getattr(attn, "to_gate_compress", None)
+    return AttentionLayers(
+        qkv, describe_layer(attn.to_out[0]), attn.heads, attn.head_dim, gate and describe_layer(gate)
+    )
 
 
 def mlp_layers(ff: Any) -> MlpLayers:
@@ -29,7 +32,7 @@ def mlp_layers(ff: Any) -> MlpLayers:
 def describe_layer(module: Any, copied: bool = False, in_vae: bool = False) -> Layer:
     weight: Any = getattr(module, "weight", None)
     base, loras = unwrap(module)
-    if not _is_plain(base) or (loras if in_vae else base.bias is not None):
+    if not (_is_plain(base) and is_sliceable(weight)) or (loras if in_vae else base.bias is not None):
         return Layer.opaque(module, weight)
 
     def borrow() -> nullcontext[Linear]:
@@ -37,7 +40,7 @@ def describe_layer(module: Any, copied: bool = False, in_vae: bool = False) -> L
         adapter = Adapter.of(loras, base.out_features, base.weight.device, base.weight.dtype)
         return nullcontext(Linear(base.weight, bias=base.bias, adapter=adapter))
 
-    return Layer(borrow, route_of(weight), is_convrot(weight), weight.nbytes if copied else 0, rank_of(loras))
+    return Layer.of(weight, borrow, weight.nbytes if copied else 0, rank_of(loras))
 
 
 def _is_plain(module: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ...memory import is_out_of_memory
 from ...parallel.cards import free_bytes
 from ...plan import Room
 from ...units import MIB
@@ -24,7 +25,7 @@ class TorchHost:
         """Torch gives up its cached blocks by itself when an allocation needs them."""
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        return isinstance(error, torch.OutOfMemoryError)
+        return is_out_of_memory(error)
 
     def abandon_forward(self) -> None:
         torch.cuda.empty_cache()

@@ -11,7 +11,6 @@ from diffusers.models.transformers import transformer_minimax_h3 as h3
 from torch import Tensor
 
 from ...errors import UnsupportedError
-from ...parallel.engine import make_engine
 from ...settings import Settings
 from .block import LeanTransformer
 from .forward import lean_forward
@@ -25,13 +24,15 @@ def make_lean(model: Any, settings: Settings, scheduler: Any = None) -> None:
         )
     if settings.sparse and settings.sparse.steps == "middle" and not hasattr(scheduler, "sigmas"):
         raise UnsupportedError('Sparse(steps="middle") needs the video scheduler: pass scheduler=pipe.scheduler.')
+    if settings.step_cache and not hasattr(scheduler, "sigmas"):
+        raise UnsupportedError("step_cache needs the video scheduler: pass scheduler=pipe.scheduler.")
     if not hasattr(model, "h3lean"):
-        lean = LeanTransformer(settings)
+        lean = LeanTransformer(settings, scheduler)
         for block in model.transformer_blocks:
             _set_innermost_forward(block, functools.partial(_on_its_device, lean.block, block))
         _set_innermost_forward(model, functools.partial(lean_forward, model))
         model.h3lean = lean
-    model.h3lean.engine, model.h3lean.scheduler = make_engine(settings), scheduler
+    model.h3lean.configure(settings, scheduler)
 
 
 def _set_innermost_forward(module: Any, forward: Callable[..., Any]) -> None:

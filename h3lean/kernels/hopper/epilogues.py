@@ -27,34 +27,34 @@ def _pieces(x: gl.tensor, PIECE: gl.constexpr) -> tuple[gl.tensor, ...]:
 
 
 @jit
-def _turn(a: gl.tensor, b: gl.tensor, table: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+def _rotate(a: gl.tensor, b: gl.tensor, table: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     cos, sin = gl.load(table).to(gl.float32), gl.load(table + 3 * a.shape[1]).to(gl.float32)
     return a * cos - b * sin, a * sin + b * cos
 
 
 @jit
 def _finish_head(head: gl.tensor, token: gl.tensor, column: gl.tensor, tokens: int, extras: gl.tuple) -> gl.tensor:
-    """Norm and RoPE, unless the head belongs to V."""
-    weights, cos_sin, eps, part_width, first_column = extras
+    """Norm and RoPE, unless the head belongs to V or to the gate."""
+    weights, cos_sin, eps, part_width, parts, first_column = extras
     WIDTH: gl.constexpr = head.shape[1]
     HEAD: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 32])
     PIECE: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH // 8, 32])
     head = gl.convert_layout(head, HEAD, assert_trivial=True)
-    part = (first_column + column) // part_width % 3
+    part = (first_column + column) // part_width % parts
     if part < 2:
         weight = gl.load(weights + part * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, HEAD))[None, :])
         head *= gl.rsqrt(gl.sum(head * head, 1) / WIDTH + eps)[:, None]
         low, high = halves(head * weight.to(gl.float32))
-        # The first three eighths of a head turn with the next three. Cut in eighths, a pair sits in one thread.
+        # The first three eighths of a head rotate with the next three. Cut in eighths, a pair sits in one thread.
         p0, p1, p2, p3 = _pieces(low, PIECE)
         p4, p5, p6, p7 = _pieces(high, PIECE)
         table = cos_sin + rows(token, tokens, PIECE)[:, None] * (6 * WIDTH // 8)
         table += gl.arange(0, WIDTH // 8, gl.SliceLayout(0, PIECE))[None, :]
-        p0, p3 = _turn(p0, p3, table)
-        p1, p4 = _turn(p1, p4, table + WIDTH // 8)
-        p2, p5 = _turn(p2, p5, table + WIDTH // 4)
-        turned = _beside(_beside(_beside(p0, p1), _beside(p2, p3)), _beside(_beside(p4, p5), _beside(p6, p7)))
-        head = gl.convert_layout(turned, HEAD, assert_trivial=True)
+        p0, p3 = _rotate(p0, p3, table)
+        p1, p4 = _rotate(p1, p4, table + WIDTH // 8)
+        p2, p5 = _rotate(p2, p5, table + WIDTH // 4)
+        rotated = _beside(_beside(_beside(p0, p1), _beside(p2, p3)), _beside(_beside(p4, p5), _beside(p6, p7)))
+        head = gl.convert_layout(rotated, HEAD, assert_trivial=True)
     return head
 
 

@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...geometry import ROTATION
+from ..contracts import HALVES, expect, expect_rounded, expect_tables, require
 from ..operands import Gate, Quantized, Rotary, in_float64, split_heads
 from ..portable.residual import add_gated_torch_
 from ..portable.swiglu import swiglu_torch
 from . import epilogues
 from .matmul_loop import matmul
-from .pipeline import processors, tiles
+from .pipeline import sm_count, tiles
 
 Operand = Quantized | Tensor
 
@@ -38,12 +40,13 @@ def _launch(
     """Pair `i` multiplies by the weight rows that start at `left + i * stride` and `right + i * stride`."""
     (inputs, input_scales), (weights, weight_scales) = _parts(x), _parts(w.matrix)
     (tokens, depth), deep = inputs.shape, 128 // inputs.itemsize
+    _check(out, x, w, outputs=out.shape[1] * ROTATION // pairing[0])
     lora: tuple[Any, ...] = None, None, 0
     if w.down is not None and w.up is not None:
         low = w.up.new_empty(tokens, len(_parts(w.down)[0]))
         _launch(low, x, Weight(w.down), epilogues.plain_epilogue, ())
         lora = tiles(low, 128, 64), tiles(w.up, 128, 64), w.up.shape[1]
-    matmul[(processors(out.device),)](
+    matmul[(sm_count(out.device),)](
         tiles(inputs, 128, deep),
         input_scales,
         tiles(weights, 128, deep),
@@ -56,29 +59,51 @@ def _launch(
         depth,
         *pairing,
         extras,
-        epilogue,
-        epilogue is epilogues.gate_epilogue,
-        input_scales is not None and input_scales.shape[1] > 1,
+        EPILOGUE=epilogue,
+        ADDS=epilogue is epilogues.gate_epilogue,
+        RUNS=input_scales is not None and input_scales.shape[1] > 1,
         num_warps=4,
         maxnreg=168,
     )
+
+
+def _check(out: Tensor, x: Operand, w: Weight, outputs: int) -> None:
+    tokens, depth = _parts(x)[0].shape
+    require(outputs % ROTATION == depth % ROTATION == 0, "a weight of whole pairs of tiles")
+    require(type(x) is type(w.matrix), "both operands in INT8, or neither")
+    expect("the result", out, (tokens, out.shape[1]), HALVES, rows_apart=True)
+    if isinstance(x, Quantized) and isinstance(w.matrix, Quantized):
+        expect_rounded("the input", x, (tokens, depth), 1 if x.scales.shape[1] == 1 else depth // ROTATION)
+        expect_rounded("the weight", w.matrix, (outputs, depth), 1)
+    else:
+        expect("the input", _parts(x)[0], (tokens, depth), (out.dtype,), rows_apart=True)
+        expect("the weight", _parts(w.matrix)[0], (outputs, depth), (out.dtype,))
+    if w.bias is not None:
+        expect("the bias", w.bias[:outputs], (outputs,))
+    if w.up is not None:
+        expect("a LoRA's up projection", w.up, (outputs, w.up.shape[1]), HALVES)
 
 
 def _parts(x: Operand) -> tuple[Tensor, Tensor | None]:
     return (x.values, x.scales) if isinstance(x, Quantized) else (x, None)
 
 
-def project_heads_(out: Tensor, x: Operand, parts: Sequence[Weight], rotary: Rotary, interleaved: bool = False) -> None:
-    """Fill `out` with Q, K and V, the first two normed and rotated, from one weight for all or one each.
+def project_heads_(
+    out: Tensor, x: Operand, weights: Sequence[Weight], rotary: Rotary, interleaved: bool = False, parts: int = 3
+) -> None:
+    """Fill `out` with Q, K, V and any gate, the first two normed and rotated, from one weight for all or one each.
 
     `interleaved`: they alternate head by head.
     """
     head_dim = rotary.weights.shape[1]
+    require(head_dim in (64, 128) and out.shape[1] % (parts * head_dim) == 0, "whole heads of 64 or 128 channels")
     cos_sin = rotary.matrices[..., 0].transpose(1, 2).contiguous()
-    epilogue = {64: epilogues.narrow_heads_epilogue, 128: epilogues.wide_heads_epilogue}[head_dim]
-    part_width = head_dim if interleaved else out.shape[1] // 3
-    for first_part, (columns, w) in enumerate(zip(out.chunk(len(parts), 1), parts, strict=True)):
-        _launch(columns, x, w, epilogue, (rotary.weights, cos_sin, rotary.eps, part_width, first_part * part_width))
+    expect("the gains of Q and K", rotary.weights, (2, head_dim))
+    expect("RoPE's cosines and sines", cos_sin, (out.shape[0], 2, 3 * head_dim // 8))
+    epilogue = epilogues.narrow_heads_epilogue if head_dim == 64 else epilogues.wide_heads_epilogue
+    part_width = head_dim if interleaved else out.shape[1] // parts
+    for part, (columns, w) in enumerate(zip(out.chunk(len(weights), 1), weights, strict=True)):
+        _launch(columns, x, w, epilogue, (rotary.weights, cos_sin, rotary.eps, part_width, parts, part * part_width))
 
 
 def project_swiglu_(out: Tensor, x: Operand, w: Weight, gate_first: bool) -> None:
@@ -86,9 +111,10 @@ def project_swiglu_(out: Tensor, x: Operand, w: Weight, gate_first: bool) -> Non
     _launch(out, x, w, epilogues.swiglu_epilogue, (), (128, 0, half) if gate_first else (128, half, 0))
 
 
-def project_residual_(stream: Tensor, x: Operand, w: Weight, gate: Gate) -> None:
-    """`stream += gate * product`. An INT8 `x` has one scale a row or one a rotation."""
-    _launch(stream, x, w, epilogues.gate_epilogue, (gate.table, gate.rows.index))
+def project_residual_(residual: Tensor, x: Operand, w: Weight, gate: Gate) -> None:
+    """`residual += gate * product`. An INT8 `x` has one scale a row or one a rotation."""
+    expect_tables(gate, *residual.shape)
+    _launch(residual, x, w, epilogues.gate_epilogue, (gate.table, gate.rows.index))
 
 
 def _project_torch(x: Operand, w: Weight) -> Tensor:
@@ -100,13 +126,13 @@ def _project_torch(x: Operand, w: Weight) -> Tensor:
 
 
 def project_heads_torch_(
-    out: Tensor, x: Operand, parts: Sequence[Weight], rotary: Rotary, interleaved: bool = False
+    out: Tensor, x: Operand, weights: Sequence[Weight], rotary: Rotary, interleaved: bool = False, parts: int = 3
 ) -> None:
-    product = torch.cat([_project_torch(x, w) for w in parts], dim=1)
-    head_dim, turning = rotary.weights.shape[1], 2 * rotary.matrices.shape[1]
-    for heads, weight in zip(split_heads(product, head_dim, interleaved), rotary.weights, strict=False):
+    product = torch.cat([_project_torch(x, w) for w in weights], dim=1)
+    head_dim, rotary_dim = rotary.weights.shape[1], 2 * rotary.matrices.shape[1]
+    for heads, weight in zip(split_heads(product, head_dim, interleaved, parts), rotary.weights, strict=False):
         heads.copy_(torch.nn.functional.rms_norm(heads, (head_dim,), weight.float(), rotary.eps))
-        pairs = heads[..., :turning].unflatten(2, (2, -1))
+        pairs = heads[..., :rotary_dim].unflatten(2, (2, -1))
         pairs.copy_(torch.einsum("tpij,thjp->thip", rotary.matrices.float(), pairs))
     out.copy_(product)
 
@@ -115,5 +141,5 @@ def project_swiglu_torch_(out: Tensor, x: Operand, w: Weight, gate_first: bool) 
     out.copy_(swiglu_torch(_project_torch(x, w), gate_first))
 
 
-def project_residual_torch_(stream: Tensor, x: Operand, w: Weight, gate: Gate) -> None:
-    add_gated_torch_(stream, _project_torch(x, w), gate)
+def project_residual_torch_(residual: Tensor, x: Operand, w: Weight, gate: Gate) -> None:
+    add_gated_torch_(residual, _project_torch(x, w), gate)

@@ -45,7 +45,7 @@ def tiles(tensor: torch.Tensor, *block: int) -> Any:
 
 
 @functools.cache
-def processors(device: torch.device) -> int:
+def sm_count(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
@@ -70,9 +70,12 @@ def wait_emptied(emptied: gl.shared_memory_descriptor, step: gl.tensor) -> None:
 
 
 @jit
-def release(emptied: gl.shared_memory_descriptor, step: gl.tensor) -> None:
+def release(emptied: gl.shared_memory_descriptor, step: gl.tensor, alone: gl.tensor = None) -> None:
+    """A warpgroup that read a stage `alone` arrives for the other one too."""
     sync_warps()  # one thread arrives for all four warps
     mbarrier.arrive(emptied.index(step % emptied.shape[0]))
+    if alone is not None:
+        mbarrier.arrive(emptied.index(step % emptied.shape[0]), pred=alone)
 
 
 @jit

@@ -11,12 +11,13 @@ import math
 from torch import Tensor
 
 from ...geometry import VAE_HEAD_DIM, ceil_div
+from ..contracts import HALVES, require
 from ..language import jit, tl
 
 # Folded into Q by its norm, so that a product with K is a power of two.
 QUERY_GAIN = math.log2(math.e) / math.sqrt(VAE_HEAD_DIM)
 
-# Small tiles let four programs share a processor, so one's exponentials hide behind another's products.
+# Small tiles let four programs share an SM, so one's exponentials hide behind another's products.
 BLOCK = 64
 
 
@@ -43,9 +44,11 @@ def bounded_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     tiles, tokens, heads, _ = q.shape
+    alike = all((each.shape, each.dtype, each.stride(3)) == (q.shape, q.dtype, 1) for each in (q, k, v))
+    require(alike and q.shape[3] == VAE_HEAD_DIM and q.dtype in HALVES, "Q, K and V alike, in 16-bit heads of 64")
     out = q.new_empty(tiles, tokens, heads * VAE_HEAD_DIM)
     operands = (TensorDescriptor.from_tensor(each.transpose(1, 2), [1, 1, BLOCK, VAE_HEAD_DIM]) for each in (q, k, v))
-    _attend[ceil_div(tokens, BLOCK), heads, tiles](*operands, out, tokens, BLOCK, num_warps=4, num_stages=3)
+    _attend[ceil_div(tokens, BLOCK), heads, tiles](*operands, out, tokens, BLOCK=BLOCK, num_warps=4, num_stages=3)
     return out
 
 

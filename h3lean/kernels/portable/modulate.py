@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...geometry import power_of_two
+from ..contracts import expect, expect_tables
 from ..language import jit, tl
 from ..operands import Norm
 
@@ -33,10 +34,12 @@ def _modulate(
 
 
 def modulate(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
+    tokens, width = x.shape
+    expect("the residual", x, x.shape)
+    expect_tables(norm, tokens, width)
     out = torch.empty_like(x, dtype=dtype)
-    width = x.shape[1]
-    _modulate[(len(x),)](
-        x, out, norm.gain, norm.shift, norm.rows.index, norm.eps, width, power_of_two(width), num_warps=8
+    _modulate[(tokens,)](
+        x, out, norm.gain, norm.shift, norm.rows.index, norm.eps, WIDTH=width, BLOCK=power_of_two(width), num_warps=8
     )
     return out
 

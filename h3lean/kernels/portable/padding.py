@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...geometry import power_of_two
+from ..contracts import expect, require
 from ..language import jit, tl
 
 GROUPS = 32
@@ -34,8 +36,8 @@ def _sum_groups(
     total, squares = tl.zeros([PIXELS, CHANNELS], tl.float32), tl.zeros([PIXELS, CHANNELS], tl.float32)
     for first in tl.range(part * PIXELS, tokens, parts * PIXELS):
         pixels = (first + tl.arange(0, PIXELS))[:, None]
-        places = (frame * tokens + pixels) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-        values = tl.load(x + places, pixels < tokens, 0.0).to(tl.float32)
+        offsets = (frame * tokens + pixels) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+        values = tl.load(x + offsets, pixels < tokens, 0.0).to(tl.float32)
         total += values
         squares += values * values
     out = sums + (frame * parts + part) * 2 * GROUPS + tl.arange(0, GROUPS)
@@ -80,8 +82,8 @@ def _pad(
     target = out + ((item * tl.num_programs(1) + time) * tl.num_programs(0) + row) * columns_out * CHANNELS
     for first in tl.range(0, columns_out, PIXELS):
         columns = (first + tl.arange(0, PIXELS))[:, None]
-        places, inside = _reflected(columns - before, columns_in) * CHANNELS + channels[None, :], columns < columns_out
-        values = tl.load(source + places, inside & (time >= front), 0.0).to(tl.float32)
+        offsets, inside = _reflected(columns - before, columns_in) * CHANNELS + channels[None, :], columns < columns_out
+        values = tl.load(source + offsets, inside & (time >= front), 0.0).to(tl.float32)
         if sums is not None:
             values = values * scale.reshape(1, CHANNELS) + shift[None, :]
             values = tl.where(time >= front, values * tl.sigmoid(values), 0.0)
@@ -92,14 +94,19 @@ def norm_and_pad(x: Tensor, norm: GroupNorm | None, before: int, front: int) -> 
     """Reflects `before` pixels above and left, and one below and right, behind `front` frames of zeros."""
     x = x.contiguous(memory_format=torch.channels_last_3d)
     batch, channels, frames, height, width = x.shape
+    require(channels == power_of_two(channels) and GROUPS <= channels <= BLOCK, "a power of two of channels")
+    require(min(height, width) > 1 >= before, "a row and a column to reflect")
+    for affine in (norm.weight, norm.bias) if norm else ():
+        expect("a group norm's weights", affine, (channels,))
     out = x.new_empty(batch, front + frames, before + height + 1, before + width + 1, channels)
+    constants = {"CHANNELS": channels, "GROUPS": GROUPS, "PIXELS": BLOCK // channels}
     statistics: tuple[object, ...] = None, None, None, 0.0
     if norm:
         sums = x.new_empty(batch * frames, PARTS, 2, GROUPS, dtype=torch.float32)
-        _sum_groups[PARTS, batch * frames](x, sums, height * width, channels, GROUPS, BLOCK // channels, num_warps=8)
+        _sum_groups[PARTS, batch * frames](x, sums, height * width, **constants, num_warps=8)
         statistics = sums, norm.weight, norm.bias, norm.eps
     _pad[out.shape[2], front + frames, batch](
-        x, out, *statistics, height, width, before, front, channels, GROUPS, PARTS, BLOCK // channels
+        x, out, *statistics, height, width, before, front, PARTS=PARTS, **constants
     )
     return out.movedim(4, 1)
 

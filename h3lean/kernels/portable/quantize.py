@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...geometry import ROTATION, ceil_div, power_of_two
+from ..contracts import HALVES, expect, expect_rounded, expect_tables, require
 from ..language import jit, tl
 from ..operands import Norm, Quantized
 from .modulate import modulate_torch
@@ -136,11 +137,24 @@ def _quantize_runs(
 def quantize_rows(x: Tensor, norm: Norm | None = None) -> Quantized:
     """One scale a row, as the ConvRot format has it."""
     tokens, width = x.shape
+    require(width % ROTATION == 0, "rows of whole rotations")
+    expect("the rows to round", x, x.shape)
+    if norm:
+        expect_tables(norm, tokens, width)
     out = Quantized.empty(tokens, width, 1, x.device)
     runs = max(16, power_of_two(width // ROTATION))
     tables = (norm.gain, norm.shift, norm.rows.index, norm.eps) if norm else (None, None, None, 0.0)
     _quantize_rows[(ceil_div(tokens, ROWS_PER_PROGRAM),)](
-        x, out.values, out.scales, *tables, tokens, width, runs, ROWS_PER_PROGRAM, num_warps=runs // 16, num_stages=1
+        x,
+        out.values,
+        out.scales,
+        *tables,
+        tokens,
+        WIDTH=width,
+        RUNS=runs,
+        ROWS=ROWS_PER_PROGRAM,
+        num_warps=runs // 16,
+        num_stages=1,
     )
     return out
 
@@ -148,8 +162,11 @@ def quantize_rows(x: Tensor, norm: Norm | None = None) -> Quantized:
 def quantize_runs_(out: Quantized, x: Tensor) -> None:
     """One scale a rotation, so that head groups can fill their columns of `out` independently."""
     tokens, width = x.shape
+    expect("the rows to round", x, (tokens, width // ROTATION * ROTATION), HALVES, rows_apart=True)
+    expect_rounded("their place", out, x.shape, width // ROTATION, rows_apart=True)
+    require(out.values.stride(0) == out.scales.stride(0) * ROTATION, "a scale for each rotation of a row")
     _quantize_runs[ceil_div(tokens, RUNS_PER_PROGRAM), width // ROTATION](
-        x, out.values, out.scales, tokens, x.stride(0), out.values.stride(0), RUNS_PER_PROGRAM
+        x, out.values, out.scales, tokens, x.stride(0), WIDTH=out.values.stride(0), ROWS=RUNS_PER_PROGRAM
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from ...geometry import ceil_div
+from ..contracts import expect, expect_tables
 from ..language import jit, tl
 from ..operands import Gate
 
@@ -25,8 +26,11 @@ def _add_gated(
 
 
 def add_gated_(x: Tensor, update: Tensor, gate: Gate) -> None:
-    width = x.shape[1]
-    _add_gated[len(x), ceil_div(width, BLOCK)](x, update.contiguous(), gate.table, gate.rows.index, width, BLOCK)
+    (tokens, width), update = x.shape, update.contiguous()
+    expect("the residual", x, x.shape)
+    expect("the update", update, x.shape)
+    expect_tables(gate, tokens, width)
+    _add_gated[tokens, ceil_div(width, BLOCK)](x, update, gate.table, gate.rows.index, WIDTH=width, BLOCK=BLOCK)
 
 
 def add_gated_torch_(x: Tensor, update: Tensor, gate: Gate) -> None:

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...geometry import TILE, ceil_div, power_of_two, spans
+from ...geometry import KEY_BLOCK, TILE, ceil_div, power_of_two, spans
+from ..contracts import HALVES, expect
 from ..language import jit, tl
-from .scores import KEY_BLOCK, SAMPLES, Rounded
+from .scores import SAMPLES, Rounded
 
 # A tile always attends its own two blocks and one on either side.
 NEIGHBOURS = 4
@@ -60,6 +61,20 @@ def _score(
 
 
 @jit
+def best(scores: tl.tensor, inside: tl.tensor, kept: int) -> tl.tensor:
+    """Which are the `kept` highest. Of equal ones, the first."""
+    bits = scores.to(tl.int32, bitcast=True)
+    # The top 24 bits, as integers that sort like the floats.
+    ranks = tl.where(inside, ((bits ^ ((bits >> 31) & 0x7FFFFFFF)) >> 8) + (1 << 23), -1)
+    threshold = 0
+    for bit in range(23, -1, -1):
+        trial = threshold | (1 << bit)
+        threshold = tl.where(tl.sum((ranks >= trial).to(tl.int32)) >= kept, trial, threshold)
+    above, tied = ranks > threshold, ranks == threshold
+    return above | (tied & (tl.cumsum(tied.to(tl.int32)) <= kept - tl.sum(above.to(tl.int32))))
+
+
+@jit
 def _select(
     scores: tl.tensor,
     k_scales: tl.tensor,
@@ -76,18 +91,10 @@ def _select(
     index = tl.arange(0, WIDTH)
     inside = index < candidates
     pointers = scores + row.to(tl.int64) * candidates + index
-    bits = tl.load(pointers, inside, 0.0).to(tl.int32, bitcast=True)
-    # The top 24 bits, as integers that sort like the floats.
-    ranks = tl.where(inside, ((bits ^ ((bits >> 31) & 0x7FFFFFFF)) >> 8) + (1 << 23), -1)
-    threshold = 0
-    for bit in range(23, -1, -1):
-        trial = threshold | (1 << bit)
-        threshold = tl.where(tl.sum((ranks >= trial).to(tl.int32)) >= kept, trial, threshold)
-    above, tied = ranks > threshold, ranks == threshold
-    chosen = above | (tied & (tl.cumsum(tied.to(tl.int32)) <= kept - tl.sum(above.to(tl.int32))))
-    places = row * kept + tl.cumsum(chosen.to(tl.int32)) - 1
-    tl.store(blocks + places, index, chosen)
-    tl.store(block_scales + places, tl.load(k_scales + head * 2 * tiles + index, chosen), chosen)
+    chosen = best(tl.load(pointers, inside, 0.0), inside, kept)
+    offsets = row * kept + tl.cumsum(chosen.to(tl.int32)) - 1
+    tl.store(blocks + offsets, index, chosen)
+    tl.store(block_scales + offsets, tl.load(k_scales + head * 2 * tiles + index, chosen), chosen)
     tl.store(pointers, chosen.to(tl.float32), inside)
 
 
@@ -138,6 +145,9 @@ def _pool(
 def route(q: Rounded, k: Rounded, v: Tensor, pattern: Pattern) -> Routes:
     tokens, (heads, blocks, _) = len(v), k.means.shape
     tiles, candidates = blocks // 2, blocks - 2
+    expect("V", v, (tokens, heads * TILE), HALVES, rows_apart=True)
+    expect("the order of query tiles", pattern.order, (tiles,), (torch.int32,))
+    expect("the forced blocks", pattern.forced, (candidates,), (torch.int8,))
     routes = Routes(
         pattern.order,
         pattern.dense_tiles,
@@ -149,7 +159,7 @@ def route(q: Rounded, k: Rounded, v: Tensor, pattern: Pattern) -> Routes:
     )
     scores = v.new_empty(heads, tiles, candidates, dtype=torch.float32)
     _score[ceil_div(tiles, 64), ceil_div(candidates, 64), heads](
-        q.means, k.means, pattern.forced, scores, tokens, pattern.pooled
+        q.means, k.means, pattern.forced, scores, tokens, EITHER=pattern.pooled
     )
     width = max(512, power_of_two(candidates))
     _select[tiles, heads](
@@ -159,7 +169,7 @@ def route(q: Rounded, k: Rounded, v: Tensor, pattern: Pattern) -> Routes:
         routes.block_scales,
         tokens,
         pattern.kept,
-        width,
+        WIDTH=width,
         num_warps=max(1, width // 2048),
     )
     if pattern.pooled:

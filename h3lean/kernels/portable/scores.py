@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from ...geometry import TILE, ceil_div
+from ..contracts import HALVES, expect, require
 from ..language import jit, tl
 from .quantize import hadamard64, larger, round_to_int8
 
-KEY_BLOCK = 64
 SAMPLES = 512  # any mean and balance are exact, so an estimate will do
 BLOCKS_PER_PROGRAM = 4
 
@@ -106,8 +106,11 @@ def _round(
 def round_for_attention(q: Tensor, k: Tensor, means: bool = False) -> tuple[Rounded, Rounded]:
     """From `[tokens, heads * 128]` views of one stride. The product of the results is the logit in powers of two."""
     tokens, heads, blocks = len(q), q.shape[1] // TILE, key_blocks(len(q))
+    for name, x in (("Q", q), ("K", k)):
+        expect(name, x, (tokens, heads * TILE), HALVES, rows_apart=True)
+    require(q.stride(0) == k.stride(0) or tokens == 1, "Q and K with one stride")
     tables = q.new_empty(heads, 2, 2, TILE, dtype=torch.float32)
-    _measure[heads, TILE // 16](q, k, tables, tokens, q.stride(0), SAMPLES, num_warps=8)
+    _measure[heads, TILE // 16](q, k, tables, tokens, q.stride(0), SAMPLES=SAMPLES, num_warps=8)
 
     def rounded(x: Tensor, table: Tensor, factor: float, per_token: bool) -> Rounded:
         out = Rounded(
@@ -124,9 +127,9 @@ def round_for_attention(q: Tensor, k: Tensor, means: bool = False) -> tuple[Roun
             tokens,
             heads,
             x.stride(0),
-            factor / math.sqrt(TILE),
-            per_token,
-            BLOCKS_PER_PROGRAM,
+            FACTOR=factor / math.sqrt(TILE),
+            PER_TOKEN=per_token,
+            BLOCKS=BLOCKS_PER_PROGRAM,
             num_stages=2,
         )
         return out

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ...geometry import ceil_div
+from ..contracts import expect
 from ..language import jit, tl
 
 BLOCK = 2048
@@ -30,9 +32,11 @@ def _halves(both: Tensor, gate_first: bool) -> tuple[Tensor, Tensor]:
 
 
 def swiglu(both: Tensor, gate_first: bool, factor: float = 1.0) -> Tensor:
-    gate, up = _halves(both.contiguous(), gate_first)
-    out = both.new_empty(gate.shape)
-    _swiglu[len(out), ceil_div(out.shape[1], BLOCK)](gate, up, out, factor, out.shape[1], BLOCK)
+    both = both.contiguous()
+    tokens, width = both.shape[0], both.shape[1] // 2
+    expect("the expansion", both, (tokens, 2 * width))
+    out = both.new_empty(tokens, width)
+    _swiglu[tokens, ceil_div(width, BLOCK)](*_halves(both, gate_first), out, factor, WIDTH=width, BLOCK=BLOCK)
     return out
 
 
@@ -40,4 +44,4 @@ def swiglu_torch(both: Tensor, gate_first: bool, factor: float = 1.0) -> Tensor:
     gate, up = _halves(both, gate_first)
     if factor == 1:
         return functional.silu(gate).mul_(up)
-    return functional.silu(gate.float()).mul_(up).mul_(factor).to(both.dtype)
+    return functional.silu(gate.to(torch.float32, copy=True), inplace=True).mul_(up).mul_(factor).to(both.dtype)

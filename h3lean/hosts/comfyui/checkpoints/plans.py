@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from comfy_execution.utils import get_executing_context
 
-from ....plan import Room, Route, Workload, candidates, choose
+from ....plan import Plan, Room, Workload, candidates, choose
 from ....settings import CHOICES, Settings
 from ....units import GIB
 from . import caches
 from .graph import running_graph
 
 if TYPE_CHECKING:
-    from ....sampling.engine import Engine, Job
+    from ....sampling.job import Job
 
 DIALS = "memory", "budget_gib"
 
@@ -37,22 +37,14 @@ class Forward(NamedTuple):
 _forwards: weakref.WeakKeyDictionary[Any, dict[str, set[Forward]]] = weakref.WeakKeyDictionary()  # by prompt and node
 
 
-def note(job: Job, engine: Engine, patcher: Any) -> None:
+def note(job: Job, plan: Plan, settings: Settings, patcher: Any) -> None:
     """After each forward."""
-    if not (running := get_executing_context()) or engine.plan is None:
+    if not (running := get_executing_context()):
         return
-    work, settings = job.workload, engine.settings
-    steady = (
-        all(layer.route is Route.FUSED for layer in job.layers)  # float products round by their size
-        and (
-            max(work.attention_route, work.mlp_route) is Route.FUSED
-            or (not work.adapter_rank and settings.devices == "disabled")
-        )
-        and not (work.keep_heads_together or work.guest_bytes_per_token)
-        and (patcher.is_dynamic() or not patcher.patches)  # or else a layer that is pushed off the card runs in floats
-    )
+    # With the legacy patcher, a layer that has a LoRA and is pushed off the card runs in floats.
+    steady = job.is_steady and (patcher.is_dynamic() or not patcher.patches)
     forwards = _forwards.setdefault(running_graph(), {}).setdefault(running.node_id, set())
-    forwards.add(Forward(work, settings, engine.plan.compact, steady))
+    forwards.add(Forward(job.workload, settings, plan.compact, steady))
 
 
 def standing_for(key: str, dials: Dials) -> Dials:

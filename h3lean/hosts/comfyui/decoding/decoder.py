@@ -11,9 +11,8 @@ import torch
 from comfy.ldm.minimax import vae as h3
 from torch import Tensor
 
-from ....backends.exact import library_attention
 from ....backends.select import Platform
-from ....geometry import WINDOW_LATENTS
+from ....geometry import VAE_ROPE_PAIRS, WINDOW_LATENTS
 from ....vae.block import DecoderBlock
 from ....vae.needs import PEAKS, SHARED_FRAMES, WINDOW_FRAMES, Allowance
 from ....weights.layers import AttentionLayers, MlpLayers
@@ -31,9 +30,12 @@ def lean_decoder(
     if not isinstance(decoder, h3.ViT3DDecoder) or is_patched(decoder) or not hasattr(model, "_adaptive_decode"):
         return None
     blocks = {each: _block(each, device, dtype) for each in decoder.transformer_blocks if _is_plain(each)}
-    platform = Platform(device, dtype, kernels, usual_heads=len(decoder.pos_embed.inv_freq) == 8)
-    # Later releases fold the norms and residuals into comfy-kitchen's products themselves, but only on one card.
+    pairs = len(decoder.pos_embed.inv_freq) * decoder.pos_embed.n_dim
+    platform = Platform(device, dtype, kernels, usual_heads=pairs == VAE_ROPE_PAIRS)
+    # Later releases fold the norms and residuals into comfy-kitchen's products themselves, but only on one card
+    # and by its compiled kernels.
     only_fused = "residual" in inspect.signature(h3.FeedForward.forward).parameters and not shared
+    only_fused = only_fused and (platform.has_compiled_kitchen or not platform.is_nvidia)
     return LeanDecoder(decoder, blocks, platform, only_fused)
 
 
@@ -79,5 +81,5 @@ def _block(block: Any, device: torch.device, dtype: torch.dtype) -> DecoderBlock
         (block.norm1, block.norm2),
         (block.scale1, block.scale2),
         attn.norm_q.eps,
-        hosts if users_attention(attn, {}, device) else library_attention,
+        hosts if users_attention(attn, {}, device) else None,
     )

@@ -23,7 +23,8 @@ from .sampling import H3LeanModel, H3LeanMultiGPU
 
 # Star7's values of attention_backend. Those with the same settings here differ in its kernels only.
 SLA, SOL = (Sparse(method, steps="all", min_tokens=0) for method in ("sla", "sol"))
-BACKENDS: dict[str, dict[str, Any] | None] = {
+VSA = replace(SLA, method="vsa", density=0.1)
+BACKENDS: dict[str, dict[str, Any]] = {
     name: settings
     for settings, family in (
         ({}, "existing"),
@@ -42,7 +43,8 @@ BACKENDS: dict[str, dict[str, Any] | None] = {
             {"attention": "int8", "sparse": replace(SOL, steps="middle")},
             "hybrid_sm75_ck_sol_all_int8 hybrid_sm80+_ck_sol_all_int8 hybrid_sm80+_ck_sol_bf16_official",
         ),
-        (None, "vsa_sm75 vsa_sm80+ hybrid_sm75_ck_vsa hybrid_sm80+_ck_vsa"),
+        ({"sparse": VSA}, "vsa_sm75 vsa_sm80+"),
+        ({"attention": "int8", "sparse": replace(VSA, steps="middle")}, "hybrid_sm75_ck_vsa hybrid_sm80+_ck_vsa"),
     )
     for name in family.split()
 }
@@ -78,11 +80,7 @@ def _star7_inputs() -> list[Any]:
 def _backend(name: Any) -> dict[str, Any]:
     if not isinstance(name, str) or name not in BACKENDS:
         raise UnsupportedError(f"attention_backend is {name!r}, which Star7 2.16 does not have. Choose it again.")
-    if (settings := BACKENDS[name]) is None:
-        raise UnsupportedError(
-            f"h3lean has no {name}. Choose existing, and add ComfyUI's Model Sparse Attention node in its vsa mode."
-        )
-    return settings
+    return BACKENDS[name]
 
 
 def _check_star7(cls: type, attention_backend: Any = ABOVE) -> bool | str:
@@ -95,9 +93,11 @@ def _check_star7(cls: type, attention_backend: Any = ABOVE) -> bool | str:
 
 
 def _has_int8_attention(device: Any) -> bool:
-    import comfy_kitchen
+    import torch
 
-    return device.type == "cuda" and comfy_kitchen.int8_attention_is_available(device)
+    from ....backends.select import Platform
+
+    return Platform(device, torch.bfloat16).has_kitchen_int8_attention
 
 
 def _from_star7(model: Any, attention_backend: str = ABOVE, reuse_mlp_weights: Any = None, **_: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
-from ....settings import CHOICES, Settings, Sparse
+from ....settings import CHOICES, STEP_CACHE_THRESHOLD, Settings, Sparse
 
 
 def _choice(name: str, tooltip: str, **options: Any) -> Any:
@@ -23,7 +23,7 @@ class H3LeanModel(io.ComfyNode):
             node_id="H3LeanModel",
             display_name="H3 Lean Model",
             category="h3lean",
-            description="Runs MiniMax H3 in far less GPU memory, and faster. Put it between the loader and the guider.",
+            description="Runs MiniMax H3 in far less GPU memory, and faster. Put it just before the guider.",
             search_aliases=["minimax low vram", "h3 chunk", "activation chunk"],
             inputs=[
                 io.Model.Input(
@@ -103,7 +103,7 @@ class H3LeanSparse(io.ComfyNode):
                 _choice(
                     "method",
                     "sol adds one pooled term for each skipped block, and needs no training. "
-                    "sla drops skipped blocks, as SLA LoRAs expect.",
+                    "sla drops skipped blocks, as SLA LoRAs expect. vsa is for FastH3 checkpoints, and only for those.",
                 ),
                 io.Float.Input(
                     "density",
@@ -133,6 +133,38 @@ class H3LeanSparse(io.ComfyNode):
         from ..sampling.model import make_lean
 
         return io.NodeOutput(make_lean(model, sparse=Sparse(**sparse)))
+
+
+class H3LeanStepCache(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3LeanStepCache",
+            display_name="H3 Lean Step Cache",
+            category="h3lean",
+            description="Faster MiniMax H3 by skipping most of the model on steps that barely change the picture and "
+            "the sound. It changes the result a little. Runs of fewer than ten steps are left as they are.",
+            search_aliases=["minimax cache", "first block cache", "teacache", "easycache"],
+            inputs=[
+                io.Model.Input("model", tooltip="A MiniMax H3 diffusion model, with or without H3 Lean Model."),
+                io.Float.Input(
+                    "threshold",
+                    default=STEP_CACHE_THRESHOLD,
+                    min=0.0,
+                    max=1.0,
+                    step=0.01,
+                    tooltip="A step is skipped when it changes less than this, both over all and in the audio. "
+                    "Higher is faster and further from the full result. 0 skips nothing.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The same model with the lean forward and the step cache.")],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, threshold: float) -> io.NodeOutput:
+        from ..sampling.model import make_lean
+
+        return io.NodeOutput(make_lean(model, step_cache=threshold))
 
 
 class H3LeanMultiGPU(io.ComfyNode):
@@ -203,4 +235,4 @@ class H3LeanCompare(io.ComfyNode):
         return io.NodeOutput(text, ui=ui.PreviewText(text))
 
 
-NODES = [H3LeanModel, H3LeanSparse, H3LeanMultiGPU, H3LeanCompare]
+NODES = [H3LeanModel, H3LeanSparse, H3LeanStepCache, H3LeanMultiGPU, H3LeanCompare]

@@ -16,9 +16,9 @@ from ..parallel import cards
 from ..parallel.local import LocalTransport
 from ..parallel.probe import H100_OPERATIONS, is_direct, link_between, measure
 from ..parallel.split import deal
-from ..parallel.transport import deliver, gather, holding, lend, nonempty_spans
-from ..plan import Route
+from ..parallel.transport import copy_to, deliver, gather, holding, nonempty_spans
 from ..units import GIB
+from ..weights.formats import Access
 from ..weights.layers import Layer
 from .block import BlockRunner, why_not_fused
 from .recovery import BATCH_BYTES
@@ -36,16 +36,16 @@ def choose_cards(devices: str, runners: Sequence[BlockRunner], latent_shape: Seq
     """A card that cannot help is left out even if it was named, since an error here would cost the sample."""
     platform, blocks = runners[0].platform, [runner.block for runner in runners]
     layers, attention = [layer for block in blocks for layer in block.layers], blocks[0].attention
-    itemsize = 1 if all(layer.route is Route.FUSED for layer in layers) else platform.dtype.itemsize
+    itemsize = 1 if all(layer.access is Access.CONVROT for layer in layers) else platform.dtype.itemsize
     needed = len(blocks) * BLOCK_WEIGHTS * (attention.heads * attention.head_dim) ** 2 * itemsize + BATCH_BYTES
 
     def why_not(device: torch.device) -> str | None:
-        if any(layer.route is Route.OPAQUE for layer in layers):
+        if any(layer.access is Access.OPAQUE for layer in layers):
             return "cannot take layers that run through the host's own code"
         if cards.free_bytes(device) < needed:
             return f"has less than {needed / GIB:.1f} GiB free"
         reason = runners[0].fused and why_not_fused(blocks, dataclasses.replace(platform, device=device))
-        return f"cannot run the Hopper kernels, as {reason}" if reason else cards.why_not_alike(platform, device)
+        return f"cannot run the Hopper kernels, as {reason}" if reason else platform.why_not_alike(device)
 
     (main, *others), faults = cards.usable(devices, platform.device, why_not)
     chosen, tokens = [main], REPEATS * latent_shape[0] * math.prod(latent_shape[2:])
@@ -62,7 +62,7 @@ def choose_cards(devices: str, runners: Sequence[BlockRunner], latent_shape: Seq
     return chosen
 
 
-class SharedBlocks:
+class ShardedBlocks:
     """Runs `runners`, which must be called in order with nothing reading the tiles in between."""
 
     def __init__(self, runners: Sequence[BlockRunner], devices: Sequence[torch.device]) -> None:
@@ -75,14 +75,14 @@ class SharedBlocks:
         transport = self._transport
         if runner is self._runners[0]:
             self._spread(tiles, matrices.unflatten(0, tiles.shape[:2]))
-        for share in self._parts.keys() - {0}:
-            if (runner, share) not in self._copies:
-                self._copies[runner, share] = runner.copy(tiles, functools.partial(self._lend, share))
-        for share, part in self._parts.items():
-            with transport.turn(share):
-                self._copies.get((runner, share), runner)(*part)
+        for shard in self._parts.keys() - {0}:
+            if (runner, shard) not in self._copies:
+                self._copies[runner, shard] = runner.copy(tiles, functools.partial(self._copy_to, shard))
+        for shard, part in self._parts.items():
+            with transport.turn(shard):
+                self._copies.get((runner, shard), runner)(*part)
         if runner is self._runners[-1]:
-            gather(transport, tiles, self._spans, {share: part for share, (part, _) in self._parts.items()})
+            gather(transport, tiles, self._spans, {shard: part for shard, (part, _) in self._parts.items()})
             self._parts = {}
         return tiles
 
@@ -100,18 +100,18 @@ class SharedBlocks:
 
     def _spread(self, tiles: Tensor, matrices: Tensor) -> None:
         allowed = [range(len(tiles) + 1)] * len(self._speeds)
-        self._spans = nonempty_spans(deal(len(tiles), allowed, lambda share, count: count / self._speeds[share]) or ())
+        self._spans = nonempty_spans(deal(len(tiles), allowed, lambda shard, count: count / self._speeds[shard]) or ())
         self._parts = {
-            share: lend(self._transport, share, (tiles[span], matrices[span].flatten(0, 1)))
-            for share, span in self._spans.items()
+            shard: copy_to(self._transport, shard, (tiles[span], matrices[span].flatten(0, 1)))
+            for shard, span in self._spans.items()
         }
         deliver(self._transport)
 
-    def _lend(self, share: int, value: Any) -> Any:
+    def _copy_to(self, shard: int, value: Any) -> Any:
         """A streamed weight is gone once it is returned, so this waits for each copy."""
         if isinstance(value, Layer):
             with value.borrow() as weight:
-                return holding(value, self._lend(share, weight))
-        lent = lend(self._transport, share, value)
+                return holding(value, self._copy_to(shard, weight))
+        copied = copy_to(self._transport, shard, value)
         deliver(self._transport)
-        return lent
+        return copied

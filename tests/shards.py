@@ -1,4 +1,4 @@
-"""A miniature model with enough heads to share, and shares that all run on the one test device."""
+"""A miniature model with enough heads to share, and shards that all run on the one test device."""
 
 import itertools
 import random
@@ -62,12 +62,12 @@ def with_speeds(monkeypatch, *speeds):
 
 def with_delays(monkeypatch, seed):
     """Any stream may stall for up to a few milliseconds before any piece of its work."""
-    active, chance = local.Lane.active, random.Random(seed)
+    active, chance = local.Stream.active, random.Random(seed)
 
-    def late(lane):
+    def late(stream):
         if chance.random() < 0.3:
-            with active(lane):
+            with active(stream):
                 torch.cuda._sleep(chance.randrange(6_000_000))
-        return active(lane)
+        return active(stream)
 
-    monkeypatch.setattr(local.Lane, "active", late)
+    monkeypatch.setattr(local.Stream, "active", late)

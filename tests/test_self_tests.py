@@ -6,9 +6,9 @@ import pytest
 import torch
 from support import DEVICE, randn
 
-from h3lean.backends import self_tests as trials
+from h3lean.backends import self_tests
 from h3lean.backends.checks import Check
-from h3lean.backends.self_tests import Trial, failure, run_together
+from h3lean.backends.self_tests import SelfTest, failure, run_together
 from h3lean.kernels import language
 from h3lean.kernels.operands import Gate, TokenRows
 from h3lean.kernels.portable.residual import add_gated_
@@ -19,12 +19,12 @@ pytest.importorskip("triton")
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
-    monkeypatch.setattr(trials, "_failures", {})
+    monkeypatch.setattr(self_tests, "_failures", {})
     monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
 
 
-def trial(kernel):
-    return Trial(lambda _: [Check(kernel, lambda: torch.ones(4))], DEVICE, ())
+def self_test(kernel):
+    return SelfTest(lambda _: [Check(kernel, lambda: torch.ones(4))], DEVICE, ())
 
 
 def raising(error):
@@ -36,7 +36,7 @@ def raising(error):
 
 def test_each_family_gets_its_own_verdict_once():
     kernels = lambda: torch.ones(4), lambda: torch.full((4,), torch.nan), raising(ValueError("at 1:1\nno compiler"))
-    families, shown = [*map(trial, kernels), Trial(lambda _: 1 / 0, DEVICE, ())], []
+    families, shown = [*map(self_test, kernels), SelfTest(lambda _: 1 / 0, DEVICE, ())], []
     with shown_by(shown.append):
         run_together("kernels", families)
         right, wrong, broken, absent = (failure("kernels", each) for each in families)
@@ -47,7 +47,7 @@ def test_each_family_gets_its_own_verdict_once():
 
 def test_running_out_of_memory_is_no_verdict():
     kernels = [raising(torch.OutOfMemoryError)]
-    family = trial(lambda: kernels[-1]())
+    family = self_test(lambda: kernels[-1]())
     with pytest.raises(torch.OutOfMemoryError):
         failure("kernels", family)
     kernels.append(lambda: torch.ones(4))

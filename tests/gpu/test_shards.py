@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from shares import devices, float_model, int8_model, lean, run, with_delays, with_speeds
+from shards import devices, float_model, int8_model, lean, run, with_delays, with_speeds
 from support import DEVICE, error, identical
 
 from h3lean import Sparse
@@ -11,7 +11,7 @@ from h3lean.bench.in_diffusers import inputs, load
 from h3lean.bench.measure import StepMeter
 from h3lean.cli import bench
 from h3lean.geometry import Clip
-from h3lean.parallel import engine, local
+from h3lean.parallel import local, placement
 
 pytestmark = pytest.mark.gpu
 
@@ -30,7 +30,7 @@ def full_width():
 def test_delays_change_no_bit(monkeypatch, speeds, split, direct):
     model = int8_model()
     with_speeds(monkeypatch, *speeds)
-    monkeypatch.setattr(engine, "is_direct", lambda *_: direct)
+    monkeypatch.setattr(placement, "is_direct", lambda *_: direct)
     monkeypatch.setattr(local, "STAGING_BYTES", 300_000)
     sharded = lean(model, devices=devices(len(speeds)), split=split, heads_per_group=2)
     for seed in range(3):
@@ -41,8 +41,8 @@ def test_delays_change_no_bit(monkeypatch, speeds, split, direct):
         assert identical(result, run(lean(model), timestep=timestep))
 
 
-@pytest.mark.parametrize("lane", ["work", "outgoing"])
-def test_those_delays_expose_a_missing_wait(monkeypatch, lane):
+@pytest.mark.parametrize("stream", ["work", "outgoing"])
+def test_those_delays_expose_a_missing_wait(monkeypatch, stream):
     model, create = int8_model(), local.Card.__init__
     with_speeds(monkeypatch)
     sharded = lean(model, devices=devices(3), split="heads", heads_per_group=2)
@@ -50,7 +50,7 @@ def test_those_delays_expose_a_missing_wait(monkeypatch, lane):
 
     def impatient(card, *args):
         create(card, *args)
-        getattr(card, lane).wait = lambda _: None
+        getattr(card, stream).wait = lambda _: None
 
     monkeypatch.setattr(local.Card, "__init__", impatient)
     monkeypatch.setattr("h3lean.hosts.diffusers.forward.require_finite", lambda *_: None)
@@ -79,14 +79,14 @@ def test_full_width_blocks_change_no_bit(full_width, monkeypatch, settings, kern
 
 @pytest.mark.parametrize("kernels", ["auto", "kitchen"])
 @pytest.mark.parametrize("split", SPLITS)
-def test_the_shares_plans_cover_their_peak_and_nothing_stays(full_width, split, kernels):
+def test_the_shards_plans_cover_their_peak_and_nothing_stays(full_width, split, kernels):
     arguments, meter = inputs(full_width, Clip(1056, 608, 107)), StepMeter(DEVICE)
     sharded = lean(full_width, devices=devices(3), split=split, kernels=kernels)
     sharded(**arguments)
     before = torch.cuda.memory_allocated()
     meter(sharded, **arguments)
-    assert 0.4 < meter.peak_bytes / sum(share.plan.peak_bytes for share in sharded.h3lean.engine.plan.shares) <= 1
-    assert torch.cuda.memory_allocated() == before
+    assert 0.4 < meter.peak_bytes / sum(shard.plan.peak_bytes for shard in sharded.h3lean.run.record.plan.shards) <= 1
+    assert torch.cuda.memory_allocated() <= before  # a collection may free an earlier test's
 
 
 @pytest.mark.parametrize("split", SPLITS)
@@ -96,7 +96,7 @@ def test_the_cpu_as_a_second_device(monkeypatch, split):
     with_speeds(monkeypatch)
     sharded = lean(model, devices=[DEVICE, "cpu", DEVICE], split=split, kernels="no_triton", heads_per_group=2)
     assert error(run(sharded), run(model)) < 5e-5
-    assert all(share.heads for share in sharded.h3lean.engine.plan.shares)
+    assert all(shard.heads for shard in sharded.h3lean.run.record.plan.shards)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -105,7 +105,7 @@ def test_the_cpu_as_a_second_device(monkeypatch, split):
 @pytest.mark.parametrize("settings", KERNELS, ids=["exact", "int8", "sol"])
 def test_two_physical_cards_change_no_bit(full_width, monkeypatch, settings, split, direct):
     if not direct:
-        monkeypatch.setattr(engine, "is_direct", lambda *_: False)
+        monkeypatch.setattr(placement, "is_direct", lambda *_: False)
     clip = Clip(864, 480, 124)
     assert identical(
         run(lean(full_width, devices=2, split=split, **settings), clip), run(lean(full_width, **settings), clip)

@@ -1,0 +1,13 @@
+"""Telling a lack of memory from other errors."""
+
+from __future__ import annotations
+
+import torch
+
+# The driver, Triton, cuBLAS and cuDNN report theirs as plain RuntimeErrors.
+WORDS = ("out of memory", "out_of_memory", "alloc_failed", "allocation_failed")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error).lower() if isinstance(error, RuntimeError) else ""
+    return isinstance(error, torch.OutOfMemoryError) or any(word in text for word in WORDS)

@@ -1,0 +1,120 @@
+"""What a run did, in words for its user."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import logging
+import statistics
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import replace
+
+from ..plan import Plan, peak_bytes
+from ..units import GIB
+from .job import Job
+from .moment import Moment
+
+
+class Record:
+    """It keeps words and numbers alone, so that it holds no tensor once the run is over."""
+
+    FOREIGN = "another patch's"
+
+    def __init__(self) -> None:
+        self.plan: Plan | None = None  # that of the latest forward
+        self.notes: list[str] = []
+        self.repeats = 0
+        self.attention_steps: dict[str, set[float]] = {}
+        self.skipped: set[float] = set()  # by our step cache
+        self._computed: dict[float, float] = collections.defaultdict(float)  # seconds by step
+        self._steps: set[float] = set()
+        self._facts: dict[str, str] = {}
+        self._described: tuple[int, Plan] | None = None
+
+    def note(self, text: str) -> None:
+        """Tell the user, once a run."""
+        if text not in self.notes:
+            self.notes.append(text)
+            logging.getLogger("h3lean").warning("h3lean: %s", text)
+
+    def add(
+        self, job: Job, plan: Plan, moment: Moment, seconds: float, attentions: set[str], skipped: bool, repeats: int
+    ) -> None:
+        """A step may have several forwards. One with no `attentions` was answered by another node."""
+        step = moment.step + 1 if moment.steps else moment.sigma
+        if self._described != (id(job), plan):
+            self.plan, self._described, self._facts = plan, (id(job), plan), _facts(job, plan)
+        self._steps.add(step)
+        self.repeats += repeats
+        if skipped:
+            self.skipped.add(step)
+        elif attentions:
+            self._computed[step] += seconds
+        for name in attentions:
+            self.attention_steps.setdefault(name, set()).add(step)
+
+    @property
+    def summary(self) -> str:
+        """The latest plan, in one line."""
+        skips = [f"the step cache skipped steps {_runs(self.skipped)}"] if self.skipped else []
+        return "; ".join([*_in_brief(self._facts), *skips, *self.notes])
+
+    def lines(self, weights: str, patches: Iterable[str]) -> Iterator[str]:
+        facts, computed = self._facts, self._computed
+        time = f", {statistics.median(computed.values()):.2f} s a step" if computed else ""
+        yield f"{facts['size']}: {count(self._steps, 'step')}{time}"
+        yield f"Activations: {facts['activations']}"
+        yield f"Weights: {weights}"
+        yield "Plan: " + "; ".join(facts[name] for name in ("heads", "chunks", "rounding") if name in facts)
+        kernels = [f"{name} in {count(steps, 'step')}" for name, steps in self.attention_steps.items()]
+        yield f"Attention: {'; '.join(kernels) or 'none ran'}"
+        yield f"Linear layers: {facts['linears']}"
+        if self.skipped:
+            yield f"Step cache: skipped the later blocks in {count(self.skipped, 'step')}: {_runs(self.skipped)}"
+        if served := self._steps - self.skipped - computed.keys():
+            yield f"Other patch: another node answered {count(served, 'step')} without running the model"
+        yield from (f"Other patch: {patch}" for patch in patches)
+        if self.repeats:
+            yield f"Note: memory ran out, and {count(range(self.repeats), 'forward')} had to be repeated"
+        yield from (f"Note: {note}" for note in self.notes)
+
+
+def summary(job: Job, plan: Plan) -> str:
+    return "; ".join(_in_brief(_facts(job, plan)))
+
+
+def count(things: Sized, noun: str) -> str:
+    return f"{len(things)} {noun}{'' if len(things) == 1 else 's'}"
+
+
+def _in_brief(facts: dict[str, str]) -> list[str]:
+    return [text for name, text in facts.items() if name not in ("size", "activations")]
+
+
+def _facts(job: Job, plan: Plan) -> dict[str, str]:
+    work, activations = job.workload, f"{plan.peak_bytes / GIB:.2f} GiB planned"
+    if work.guests:
+        theirs = peak_bytes(work, plan) - peak_bytes(replace(work, guests=()), plan)
+        names = " and ".join(guest.name for guest in work.guests)
+        activations += f", of which removing {names} would save about {theirs / GIB:.2f}"
+    facts = {
+        "size": f"{job.tokens:,} tokens, {job.request.clip}",
+        "activations": activations,
+        "memory": f"{job.tokens:,} tokens in {plan.peak_bytes / GIB:.2f} GiB of activations",
+        "heads": plan.describe_heads(work.widths.heads),
+        "chunks": f"chunks of {plan.chunk:,} and {plan.mlp_chunk:,} tokens",
+        "attention": "attention " + " and ".join(sorted({attention.name for attention in job.attentions})),
+        "linears": job.backends.describe(job.layers),
+    }
+    if plan.compact and len(work.compact_forms) > 1:
+        facts["rounding"] = (
+            "attention output held as INT8 to save memory, so results differ slightly from a roomier run"
+        )
+    return facts
+
+
+def _runs(steps: set[float]) -> str:
+    """Such as 5-7, 9."""
+    groups = itertools.groupby(enumerate(sorted(steps)), lambda each: each[1] - each[0])
+    runs = ([step for _, step in group] for _, group in groups)
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
