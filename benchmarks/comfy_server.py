@@ -30,7 +30,8 @@ Patch = tuple[str, dict[str, Any]]  # a node from MODEL to MODEL, and its other 
 
 
 def lean(**widgets: Any) -> list[Patch]:
-    return [("H3LeanModel", {"attention": "auto", "memory": "auto", **widgets})]
+    """A benchmark repeats its prompts, and must time no replay."""
+    return [("H3LeanModel", {"attention": "auto", "memory": "auto", "resume": False, **widgets})]
 
 
 def lora(name: str, loader: str = "LoraLoaderModelOnly") -> list[Patch]:

@@ -55,6 +55,7 @@ class Settings:
     devices: str = "disabled"
     split: str = "auto"
     min_sequence_length: int = 32768
+    resume: bool = True  # in ComfyUI, keep finished steps on disk
 
     def __post_init__(self) -> None:
         _check_choices(self)

@@ -77,6 +77,13 @@ class H3LeanModel(io.ComfyNode):
                     tooltip="Tokens sent through a linear layer at a time. 0 lets the planner choose.",
                     **advanced,
                 ),
+                io.Boolean.Input(
+                    "resume",
+                    default=Settings.resume,
+                    tooltip="Keeps each finished step on disk. After a cancel, an error or a crash, queue the same "
+                    "run again and it carries on where it stopped.",
+                    **advanced,
+                ),
             ],
             outputs=[io.Model.Output(tooltip="The same model with the lean forward.")],
         )
