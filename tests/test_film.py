@@ -106,7 +106,7 @@ def test_sound_in_windows_equals_a_whole_decode(decode_sound):
         return decode_sound(window)
 
     assert (in_windows(counted, latent) - whole).abs().max() < rounding
-    assert max(lengths) <= SOUND_WINDOW
+    assert lengths == [SOUND_WINDOW] * 3
     assert (sound_between(counted, latent, 221, 243) - whole[..., samples_in(221) :]).abs().max() < rounding
     assert lengths[-1] == 37 + MARGIN
 
@@ -119,7 +119,7 @@ def picture(video, first_frame, sink):
         deliver(frames[None].to(DEVICE), 0, torch.clone)
 
 
-DECODERS = Decoders(picture, lambda latent: tone(800 * latent.shape[3])[None])
+DECODERS = Decoders(picture, lambda latent: tone(800 * latent.shape[3])[None].clone())
 
 
 def segment(frames, name="shot", audio=0.0):

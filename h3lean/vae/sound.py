@@ -18,7 +18,7 @@ SOUND_WINDOW, MARGIN = 256, 32
 
 FADE = SAMPLE_RATE // 100
 
-# From a latent `[B, 32, 2, A]` to its waveform `[B, 2, 800 * A]`.
+# From a latent `[B, 32, 2, A]` to a new waveform `[B, 2, 800 * A]`.
 DecodeSound = Callable[[Tensor], Tensor]
 
 
@@ -31,8 +31,9 @@ def in_windows(decode: DecodeSound, latent: Tensor) -> Tensor:
     length = latent.shape[-1]
     waveform = torch.empty(len(latent), 2, length * SAMPLES_PER_LATENT, device="cpu")
     for body in spans(length, length if length <= SOUND_WINDOW else SOUND_WINDOW - 2 * MARGIN):
-        start = max(0, body.start - MARGIN)
-        window = decode(latent[..., start : body.stop + MARGIN])
+        # All of one length, since the libraries keep a plan for each shape that they convolve.
+        start = max(0, min(body.start - MARGIN, length - SOUND_WINDOW))
+        window = decode(latent[..., start : start + SOUND_WINDOW])
         wanted = waveform[..., body.start * SAMPLES_PER_LATENT : body.stop * SAMPLES_PER_LATENT]
         wanted.copy_(window.narrow(-1, (body.start - start) * SAMPLES_PER_LATENT, wanted.shape[-1]))
     return waveform
@@ -47,14 +48,14 @@ def sound_between(decode: DecodeSound, latent: Tensor, first_frame: int, end_fra
 
 
 def levelled(waveform: Tensor) -> Tensor:
-    """A loud clip is turned down, as by VAE Decode Audio."""
-    return _finite(waveform) / (5 * waveform.std()).clamp(min=1)
+    """A loud clip is turned down in place, as by VAE Decode Audio."""
+    return _finite(waveform).div_((5 * waveform.std()).clamp(min=1))
 
 
 def _finite(waveform: Tensor) -> Tensor:
     if waveform.sum().isnan():
         raise NonFiniteError("The audio VAE produced NaN, so its file may be damaged. Without it the video is silent.")
-    return waveform.float().cpu()
+    return waveform
 
 
 class Soundtrack:

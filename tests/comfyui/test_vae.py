@@ -15,7 +15,7 @@ import torch
 from support import DEVICE, error, frames_of, randn
 
 from benchmarks.probe_nodes.vaes import load_vae
-from h3lean import DoesNotFitError, NonFiniteError, UnsupportedError
+from h3lean import DoesNotFitError, NonFiniteError, UnsupportedError, save_latent
 from h3lean.bench import synthetic, synthetic_vae
 from h3lean.geometry import Clip
 from h3lean.kernels.portable.padding import norm_and_pad_torch
@@ -462,7 +462,7 @@ def test_long_sound_is_decoded_in_windows(audio_vae):
     expected = audio_vae.decode(z)
     with audio_vae.first_stage_model.decoder.register_forward_pre_hook(lambda _, x: lengths.append(x[0].shape[2])):
         assert error(lean(audio_vae).decode(z), expected) < (1e-3 if DEVICE.type == "cuda" else 1e-5)
-    assert lengths == [224, 140]
+    assert lengths == [256, 256]
 
 
 def test_a_long_latent_never_goes_to_the_card_whole(vae, monkeypatch):
@@ -510,6 +510,21 @@ def test_progress_is_shown_and_a_cancel_leaves_no_file(vae, monkeypatch, tmp_pat
         to_file(latent(Clip(32, 32, 56)), vae)
     assert shown == [(17, 56)]
     assert not [path for path in Path(tmp_path).rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize("cancel", [True, False])
+def test_a_film_that_stops_midway_leaves_only_its_segments(vae, audio_vae, cancel, monkeypatch, tmp_path):
+    from comfy.model_management import InterruptProcessingException
+
+    from h3lean.hosts.comfyui.nodes.films import H3LeanDecodeSegments
+
+    streams = latent(Clip(32, 32, 22))["samples"].unbind()
+    paths = [save_latent(tmp_path / "output" / f"film_000{each}.h3latent", *streams, segment=each) for each in (1, 2)]
+    before, failure = {path: path.read_bytes() for path in paths}, InterruptProcessingException if cancel else OSError
+    fail_at(monkeypatch, vae.first_stage_model.decoder.norm_out, {2}, failure)
+    with pytest.raises(failure):
+        H3LeanDecodeSegments.execute(vae, "film", audio_vae=audio_vae)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 
 def test_the_barrier_passes_the_latent_and_frees_weights(vae):

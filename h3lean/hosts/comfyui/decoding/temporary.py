@@ -44,7 +44,7 @@ def new_name(suffix: str) -> TemporaryName:
 
 
 def fingerprint(*other_inputs: Any) -> str:
-    """Steady while the node's inputs and files stay. None comes back, so ComfyUI never serves a removed file."""
+    """Steady while the inputs and files stay. No old value returns, so ComfyUI never serves a removed file."""
     node_id = get_executing_context().node_id
     inputs, kept = digest(ancestry(running_graph(), node_id), other_inputs), _kept.get(node_id)
     paths = [Path(name) for name in kept.names] if kept else []
