@@ -16,8 +16,8 @@ from .comfy_server import write_model
 LORA_RANK = 128
 
 
-def model(blocks: int, weights: str = "int8") -> dict[str, Any]:
-    return synthetic.checkpoint(synthetic.Recipe(blocks=blocks, weights=weights), "cuda")
+def model(blocks: int, weights: str = "int8", gated: bool = False) -> dict[str, Any]:
+    return synthetic.checkpoint(synthetic.Recipe(blocks=blocks, weights=weights, gated=gated), "cuda")
 
 
 def in_fp8(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -44,6 +44,8 @@ def lora(blocks: int) -> dict[str, torch.Tensor]:
 FILES: dict[str, Callable[[], dict[str, Any]]] = {
     "diffusion_models/full": lambda: model(50),
     "diffusion_models/few": lambda: model(3),
+    "diffusion_models/four": lambda: model(4),
+    "diffusion_models/four gated": lambda: model(4, gated=True),
     "diffusion_models/bf16": lambda: model(3, "bf16"),
     "diffusion_models/fp8": lambda: in_fp8(model(3, "bf16")),
     # As many blocks as make 9 GB, which an 8 GiB card has to stream.

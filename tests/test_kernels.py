@@ -9,7 +9,9 @@ from comfy_kitchen.tensor import TensorWiseINT8Layout
 from support import DEVICE, attention_reference, error, randn
 
 from h3lean import Sparse
+from h3lean.backends import checks
 from h3lean.backends.eager import EagerBackend
+from h3lean.backends.library import LibraryBackend
 from h3lean.backends.sparse import make_pattern
 from h3lean.kernels.operands import Gate, Norm, Quantized, Rotary, TokenRows
 from h3lean.kernels.portable import heads, modulate, quantize, residual, routing, scores, swiglu
@@ -148,3 +150,11 @@ def test_the_expansion_is_freed_before_the_contraction():
 
     EagerBackend(DTYPE).add_mlp_(x, x, expand, contract, True, gate)
     assert alive == [False]
+
+
+def test_every_glue_kernel_has_a_self_test_that_passes():
+    each = checks.glue(DEVICE, DTYPE)
+    assert len(each) == sum(
+        name.startswith(("_", "add")) and not name.startswith("__") for name in vars(LibraryBackend)
+    )
+    assert max(error(check.kernel(), check.twin()) for check in each) < ROUNDING

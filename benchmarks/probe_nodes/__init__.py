@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import psutil
 import torch
 
+from .faults import FAULTS
 from .scenes import ProbeClock, ProbeStill, conditioning
 from .vaes import ProbeVAELoader
 from .witnesses import WITNESSES
@@ -81,5 +82,5 @@ class ProbeResult:
         return {"ui": {"result": [{"sha256": digest, "sample": sample, "steps": list(STEPS), "memory": memory}]}}
 
 
-NODES = ProbeInputs, ProbeResult, ProbeVAELoader, ProbeStill, ProbeClock, *WITNESSES
+NODES = ProbeInputs, ProbeResult, ProbeVAELoader, ProbeStill, ProbeClock, *WITNESSES, *FAULTS
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in NODES}

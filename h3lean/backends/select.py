@@ -264,7 +264,7 @@ def vsa_attention(density: float, platform: Platform, layout: Layout, gated: boo
         from ..kernels.hopper.flash import vsa_flash as kernel
     elif where != "torch":
         triton = platform.why_no_triton_cubes() is None
-        kernel = functools.partial(vsa.kitchen_vsa, density=density, dtype=platform.sol_attn_dtype, triton=triton)
+        kernel = functools.partial(vsa.kitchen_vsa, dtype=platform.sol_attn_dtype, triton=triton)
     attended = min(1.0, (prefix + vsa.kept_cubes(cubes, density)) / (prefix + cubes))
     memory = costs.vsa_costs(where == "Hopper kernel", layout.tokens, prefix + cubes, attended, gated)
     return Attention(

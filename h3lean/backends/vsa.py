@@ -46,16 +46,16 @@ def kitchen_vsa(
     v: Tensor,
     gate: Tensor | None = None,
     *,
-    density: float,
     dtype: torch.dtype,
     triton: bool,
 ) -> Tensor:
     """The coarse branch is ours, which spares the gate a copy and Kitchen two tables of all tiles by all tiles."""
     gather, attend_coarsely, scatter = kernels.TRITON if triton else kernels.TORCH
     (q, q_means), (k, k_means), (v, v_means) = (gather(each, cubes, zeros=True) for each in (q, k, v))
+    ratio = cubes.kept / (len(cubes.lengths) - cubes.prefix)  # always below 1, as Kitchen wants it
     prefix, result_dtype = [0, cubes.prefix], q.dtype
     fine = sol_attn(
-        dtype, q, k, v, topk_ratio=density, tail=False, block_len=cubes.lengths, sink_blocks=prefix, sink_q=prefix
+        dtype, q, k, v, topk_ratio=ratio, tail=False, block_len=cubes.lengths, sink_blocks=prefix, sink_q=prefix
     )
     del q, k, v
     return scatter(fine, cubes, gate, attend_coarsely(q_means, k_means, v_means, None)).to(result_dtype)

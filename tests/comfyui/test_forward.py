@@ -5,7 +5,7 @@ import inspect
 import comfy_kitchen
 import pytest
 import torch
-from sampling import ROUNDING, blocks, cancel_in_attention, conditioning, lean, record, sample, watch_rows
+from sampling import ROUNDING, blocks, cancel_in_attention, conditioning, lean, record, references, sample, watch_rows
 from support import CLIP, CUT, DEVICE, error, identical, miniature, randn
 
 import h3lean
@@ -14,17 +14,6 @@ from h3lean.bench import in_comfyui, synthetic
 from h3lean.geometry import Clip
 from h3lean.plan import EDGE_CHUNK
 from h3lean.sampling.schedule import Schedule
-
-
-def references():
-    return {
-        "minimax_token_tags": torch.tensor([1] * 7 + [0] * 20 + [1] * 13),
-        "minimax_keyframes": [{"resolved_frame_index": 0, "latent": randn(1, 24, 1, 10, 12).cpu()}],
-        "minimax_refs": [
-            {"kind": "image", "latent_h": 8, "latent_w": 6, "latent": randn(1, 24, 1, 8, 6).cpu()},
-            {"kind": "audio", "ref_audio_t": 9, "audio_latent": randn(1, 32, 2, 9).cpu()},
-        ],
-    }
 
 
 @pytest.mark.parametrize("settings", [{}, CUT, {"memory": "lowest"}])
@@ -239,12 +228,17 @@ def test_a_negative_prompt_of_another_length(model):
     assert error(guided(lean(model, **CUT)), guided(model)) < 5 * ROUNDING
 
 
-def test_under_a_torch_compile_node(model):
+@pytest.mark.parametrize("keys", [["diffusion_model"], ["diffusion_model.blocks.0", "diffusion_model.blocks.1"]])
+def test_before_or_after_a_torch_compile_node(model, keys):
     from comfy_api.torch_helpers import set_torch_compile_wrapper
 
-    expected, patched = sample(model), lean(model, **CUT)
-    set_torch_compile_wrapper(patched, backend="eager")
-    assert error(sample(patched), expected) < ROUNDING
+    def compiled(patcher):
+        set_torch_compile_wrapper(patcher, backend="eager", keys=keys)
+        return patcher
+
+    for patched in (compiled(lean(model, **CUT)), lean(compiled(model.clone()), **CUT)):
+        assert error(sample(patched), sample(model)) < ROUNDING
+        assert list(record(patched).attention_steps) == [record(patched).summary.split("attention ")[1].split(";")[0]]
 
 
 def test_the_final_layer_slices_per_token_rows(model):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from sampling import blocks, lean, sample
+from sampling import blocks, lean, sample, with_own_attention
 from support import CLIP
 
 from h3lean import Sparse
@@ -80,3 +80,10 @@ def test_a_repeat_is_reported_and_so_is_a_run_that_fails(model, reports):
     with pytest.raises(ValueError):
         sample(patched, steps=4)
     assert re.search("2 steps.*memory ran out, and 1 forward had to be repeated", reports()[0], re.S)
+
+
+def test_an_override_is_not_called_idle_where_another_patch_may_have_run_it(model, reports):
+    patched = lean(with_own_attention(model))
+    patched.model_options["transformer_options"]["optimized_attention_override"] = lambda run, *a, **k: run(*a, **k)
+    sample(patched)
+    assert "sets an attention kernel, which only the other patch may have called" in reports()[0]

@@ -124,6 +124,38 @@ def test_bypass_loras_add_up_and_other_wrappers_keep_their_place(model):
     assert "1 layers through the host's own code" in record(patched).summary
 
 
+@pytest.mark.parametrize(
+    ("forward", "plain"),
+    [
+        (lambda layer, x, term: layer(x).add_(term(x)), True),
+        (lambda layer, x, term: layer(x) + term(x) * 1.5, False),
+        (lambda layer, x, term: layer(x) + term(x).clamp(-3, 3), False),
+        (lambda layer, x, term: layer(x * 2) + term(x), False),
+        (lambda layer, x, term: layer(x) * 0.9 + term(x), False),
+    ],
+)
+def test_another_packs_adapter_is_known_by_what_it_computes(model, forward, plain):
+    from comfy.weight_adapter import BypassForwardHook, LoRAAdapter
+
+    class Custom(LoRAAdapter):
+        def bypass_forward(self, layer, x):
+            up, down = self.weights[:2]
+            return forward(layer, x, lambda rows: rows @ down.T @ up.T * self.multiplier)
+
+    adapter = Custom(set(), (randn(1536, 4), randn(4, 256, seed=1) / 16, 2.0, None, None, None))
+    BypassForwardHook(blocks(model)[0].attn.qkv_proj, adapter, 0.7).inject()
+    patched = lean(model, **CUT)
+    assert error(sample(patched), sample(model)) < 5 * ROUNDING
+    assert ("host's own code" not in record(patched).summary) == plain
+
+
+def test_the_report_says_when_we_apply_what_stock_drops(int8_model):
+    adapted = bypassed(int8_model, lambda tensors: {name: each for name, each in tensors.items() if "fc2" in name})
+    dropped = identical(sample(adapted), sample(int8_model))
+    assert error(sample(patched := lean(adapted)), sample(int8_model)) > 0.1
+    assert ("fc2 part is applied" in record(patched).summary) == dropped
+
+
 def test_a_bypass_lora_on_the_keys_alone(model):
     """Later releases give the hook an offset. Stock gets the same LoRA, padded with zeros."""
     from comfy.weight_adapter import BypassForwardHook, LoRAAdapter

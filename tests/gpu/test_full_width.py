@@ -30,9 +30,13 @@ def model(tensors):
 
 @pytest.mark.parametrize("kernels", ["auto", "kitchen"])
 @pytest.mark.parametrize(
-    "mode", [{}, {"attention": "int8"}, {"sparse": Sparse(steps="all")}], ids=["exact", "int8", "sol"]
+    "mode",
+    [{}, {"attention": "int8"}, {"sparse": Sparse(steps="all")}, {"sparse": Sparse("vsa", steps="all")}],
+    ids=["exact", "int8", "sol", "vsa"],
 )
 def test_plans_cover_their_peak_and_change_no_bit(model, kernels, mode):
+    if "sparse" in mode and mode["sparse"].method == "vsa":
+        model = load(synthetic.checkpoint(synthetic.Recipe(blocks=1, gated=True), DEVICE), torch.bfloat16)
     arguments, results = inputs(model, Clip(1056, 608, 107)), []
     for cuts in ({}, {"heads_per_group": 6, "chunk_tokens": 1408}):
         lean, meter = h3lean.optimize(twin(model), kernels=kernels, memory="lowest", **mode, **cuts), StepMeter(DEVICE)
@@ -57,6 +61,22 @@ def test_plans_cover_an_unmerged_lora(tensors, kernels):
             assert identical(results[-1], results[0])
     with torch.no_grad():
         assert error(results[-1], model(**arguments, return_dict=False)) < 0.04
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_the_paths_of_rtx_20(tensors, dtype):
+    """No Triton, and protected float16 or float32."""
+    model, meter, results = load(tensors, dtype), StepMeter(DEVICE), []
+    arguments = inputs(model, Clip(640, 384, 56))
+    with torch.no_grad():
+        expected = load(synthetic.in_float32(tensors), torch.float32)(**arguments, return_dict=False)
+    for memory in ("lowest", "auto"):
+        lean = h3lean.optimize(twin(model), kernels="no_triton", memory=memory)
+        lean(**arguments)
+        results.append(meter(lean, **arguments, return_dict=False))
+        assert meter.peak_bytes <= lean.h3lean.run.record.plan.peak_bytes
+        assert ("protected fp16" in lean.h3lean.report) == (dtype == torch.float16)
+    assert max(error(each, expected) for each in results) < 0.04
 
 
 def last_rows_in_float32(model, arguments):

@@ -9,9 +9,11 @@ from support import DEVICE, attention_reference, error, randn
 from h3lean import Sparse
 from h3lean.backends.select import Platform
 from h3lean.backends.sparse import make_pattern
+from h3lean.backends.vsa import make_cubes
 from h3lean.bench import synthetic
-from h3lean.geometry import spans
+from h3lean.geometry import Layout, spans
 from h3lean.kernels.operands import Gate, Rotary, TokenRows, rotation_matrices
+from h3lean.kernels.portable.cubes import vsa_torch
 from h3lean.kernels.portable.quantize import quantize_torch
 from h3lean.kernels.portable.routing import route, sparse_attention_torch
 from h3lean.kernels.portable.scores import round_for_attention
@@ -151,3 +153,19 @@ def test_int8_attention_on_outliers_is_no_worse_than_kitchens():
     q, k, v = qkv.to(BF16).unbind(1)
     ours, kitchens = (int8_attention(Platform(DEVICE, BF16, kernels)).run(q, k, v) for kernels in ("auto", "kitchen"))
     assert error(ours, attention_reference(q, k, v)) < error(kitchens, attention_reference(q, k, v))
+
+
+@pytest.mark.parametrize("loudness", [1, 40])
+@pytest.mark.parametrize(("prefix", "grid"), [(70, (7, 9, 10)), (300, (12, 16, 16)), (1, (5, 21, 13))])
+def test_vsa(prefix, grid, loudness):
+    from h3lean.kernels.hopper.flash import vsa_flash
+
+    tokens = prefix + grid[0] * grid[1] * grid[2]
+    cubes = make_cubes(Layout(((0, prefix, "text"), (prefix, tokens, "video")), grid), 0.2, DEVICE)
+    qkv = randn(tokens, 4, 4, 128) + randn(len(cubes.lengths), 4, 4, 128, seed=1)[cubes.slots // 64] / 2
+    if loudness > 1:  # each query singles out its own key, and the first launch overflows
+        qkv[:, 0] = qkv[:, 1] * loudness
+    heads = qkv.to(BF16).unbind(1)
+    out = vsa_flash(cubes, *heads)
+    assert error(out, vsa_torch(cubes, *(each.float() for each in heads))) < 0.02
+    assert torch.equal(out[:, 256:], vsa_flash(cubes, *(each[:, 2:] for each in heads)))
