@@ -13,7 +13,7 @@ from comfy.ldm.minimax.audio_vae import MiniMaxH3AudioVAE
 from torch import Tensor
 
 from ....backends.select import Platform
-from ....errors import UnsupportedError
+from ....errors import NonFiniteError, UnsupportedError
 from ....geometry import VIDEO_CHANNELS
 from ....parallel import cards
 from ....progress import shown_by
@@ -90,15 +90,18 @@ class LeanVae:
 
     def decode(self: Any, samples_in: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         model = self.first_stage_model
-        require_latent(samples_in, kind_of(self))
         with rescued(samples_in):
+            require_latent(samples_in, kind_of(self))
             if is_streaming(self) and management.is_device_cpu(self.output_device):
                 require_system_memory(model.decode_output_shape(samples_in.shape), self.vae_output_dtype())
             with (
                 decoding(self, samples_in.shape, host_loads=True) as decode,
                 replaced(model, "decode", functools.partial(_into_tensor, decode)),
             ):
-                return super().decode(samples_in, *args, **kwargs)  # type: ignore[misc]
+                decoded = super().decode(samples_in, *args, **kwargs)  # type: ignore[misc]
+            if kind_of(self) == "audio" and not decoded.isfinite().all():
+                raise NonFiniteError("The audio VAE produced NaN or infinity.")
+            return decoded
 
     def encode(self: Any, pixel_samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         shape = tuple(pixel_samples.movedim(-1, 1).shape)
