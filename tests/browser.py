@@ -53,6 +53,13 @@ class Frontend:
             kind,
         )
 
+    def shown(self, text=""):
+        """The boxes on screen that hold that text."""
+        return self.page.locator(".h3lean_text:visible", has_text=text)
+
+    def setting(self, name, value):
+        self.page.evaluate("([name, value]) => app.extensionManager.setting.set(name, value)", [name, value])
+
     def show_help(self, kind):
         """Returns the node's title."""
         title, (x, y) = self.page.evaluate(
@@ -86,7 +93,16 @@ class Frontend:
         )
 
     def run(self):
-        """Presses Run. Returns the types of the nodes whose progress the page was told of."""
+        """Returns the types of the nodes whose progress the page was told of."""
+        self.press_run()
+        assert self.outcome() == "success"
+        return set(self.page.evaluate("run.progress"))
+
+    def outcome(self):
+        return self.page.wait_for_function("run.end").json_value()
+
+    def press_run(self):
+        """Returns the run's id."""
         self.page.evaluate(
             """() => {
                 window.listening?.abort()
@@ -101,5 +117,4 @@ class Frontend:
         with self.page.expect_response(lambda reply: reply.url.endswith("/prompt") and reply.request.post_data) as sent:
             self.page.get_by_test_id("queue-button").click()
         assert sent.value.ok, sent.value.text()
-        assert self.page.wait_for_function("run.end").json_value() == "success"
-        return set(self.page.evaluate("run.progress"))
+        return sent.value.json()["prompt_id"]

@@ -14,7 +14,7 @@ SMALL = {"width": 256, "height": 256, "length": 39, "steps": 3, "min_tokens": 0}
 MODEL_NODES = {"sparse_attention": "H3LeanSparse", "several_gpus": "H3LeanMultiGPU"}
 DRAFTS, FILM = ["draft_then_refine", "draft_then_learned_upscale"], "film_in_three_shots"
 TINY = {"width": 64, "height": 64, "length": 39, "steps": 1}
-REPORT, STAR7 = "$$node-text-preview", "MiniMaxH3ActivationChunkStar7"
+REPORT, STAR7 = "h3lean_text", "MiniMaxH3ActivationChunkStar7"
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def test_an_example_runs_and_shows_its_report_and_progress(frontend, name):
     report = frontend.widgets(MODEL_NODES.get(name, "H3LeanModel"))[REPORT]
     assert "256x256x39: 3 steps" in report
     assert ("sol at 15%" in report) == (name == "sparse_attention")
-    frontend.page.get_by_text("s a step").wait_for()
+    frontend.shown("s a step").wait_for()
     saves = sum(node["type"] == "SaveVideo" for node in workflow["nodes"])
     assert [frames_of(path).shape for path in videos(frontend) - before] == [(39, 256, 256, 3)] * saves
 

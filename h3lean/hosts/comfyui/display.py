@@ -1,13 +1,18 @@
-"""Text on a node in the frontend. Without a server, nothing is shown."""
+"""Text on a node, which web/results.js shows, and in the run's history. Without a server, nothing is shown."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
+from comfy_api.latest import ui
 from comfy_execution.utils import get_executing_context
 
+from .checkpoints.graph import class_of, links, running_graph
 from .environment import is_ours
+
+KEY = "h3lean_texts"
 
 
 def show_on_running_node(text: str) -> None:
@@ -18,20 +23,36 @@ def show_on_model_node(text: str) -> None:
     _show(text, _model_node)
 
 
+def shown_result(text: str) -> ui.PreviewText:
+    """For a node that has text to return: on the node, in the log and among the run's outputs."""
+    running = get_executing_context()
+    where = f"node {running_graph().get_display_node_id(running.node_id)}: " if running else ""
+    logging.getLogger("h3lean").info("h3lean: %s%s", where, text)
+    show_on_running_node(text)
+    return ui.PreviewText(text)
+
+
 def _show(text: str, choose: Callable[[Any, str], str]) -> None:
+    """It replaces what the running node said there before."""
     if not (running := get_executing_context()):
         return
-    from comfy_execution.progress import get_progress_state
     from server import PromptServer
 
-    graph, server = get_progress_state().dynprompt, PromptServer.instance
-    server.send_progress_text(text, graph.get_display_node_id(choose(graph, running.node_id)), server.client_id)
+    graph, server = running_graph(), PromptServer.instance
+    node, author = map(graph.get_display_node_id, (choose(graph, running.node_id), running.node_id))
+    message = {"prompt_id": running.prompt_id, "node": node, "author": author, "ran": running.node_id, "text": text}
+    for _, prompt_id, _, extra_data, *_ in server.prompt_queue.get_current_queue_volatile()[0]:
+        if prompt_id == running.prompt_id:
+            # A node's outputs are closed once it has run, and a model node runs before its sampler. This goes into
+            # /history too, even if the run fails. It is replaced whole, since the server's thread may be reading it.
+            texts = extra_data.get(KEY, {})
+            extra_data[KEY] = {**texts, node: {**texts.get(node, {}), author: text}}
+    if server.client_id is not None:  # otherwise it would go to every open page
+        server.send_sync(KEY, message, server.client_id)
 
 
 def _model_node(graph: Any, sampler: str) -> str:
     """Looked up each time, because ComfyUI hands a cached model to a node of any id."""
-    from .checkpoints.graph import class_of, links
-
     queue = [sampler]
     for node_id in queue:
         for source, slot in links(graph.get_node(node_id)).values():

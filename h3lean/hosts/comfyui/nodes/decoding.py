@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 import comfy.model_management
-from comfy_api.latest import io, ui
+from comfy_api.latest import io
 
 from ....settings import CHOICES
 
@@ -115,10 +114,9 @@ class H3LeanBarrier(io.ComfyNode):
     @classmethod
     def execute(cls, av_latent: dict[str, Any]) -> io.NodeOutput:
         from ..decoding.barrier import release_all
+        from ..display import shown_result
 
-        text = release_all()
-        logging.getLogger("h3lean").info("h3lean: %s", text)
-        return io.NodeOutput(av_latent, ui=ui.PreviewText(text))
+        return io.NodeOutput(av_latent, ui=shown_result(release_all()))
 
 
 class H3LeanDecodeVideo(io.ComfyNode):
