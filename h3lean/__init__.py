@@ -22,6 +22,8 @@ __all__ = [
     "Sparse",
     "UnsupportedError",
     "load_latent",
+    "load_transformer",
+    "load_vae",
     "optimize",
     "save_latent",
     "save_video",
@@ -69,19 +71,44 @@ def load_latent(path: str | Path, *, segment: int = 0, expected_frames: int = 0)
 
 
 def optimize(module: Module, *, scheduler: Any = None, **settings: Any) -> Module:
-    """Give diffusers' H3 transformer the lean forward, or its video VAE the lean decode, in place, and return it.
+    """Make diffusers' H3 pipeline lean, or its video or image transformer, or its video VAE, in place, and return it.
 
     The keywords are those of the `H3LeanModel` node: `attention`, `memory`, `precision`, `kernels`,
-    `budget_gib`, `heads_per_group` and `chunk_tokens`. `sparse=Sparse(...)` turns sparse attention on;
-    it finds the current step through the pipeline's video `scheduler`. A second call replaces them all.
+    `budget_gib`, `heads_per_group` and `chunk_tokens`. A second call replaces them all.
+
+    `sparse=Sparse(...)` turns sparse attention on: `Sparse("vsa", 0.1, steps="all")` for FastH3's files.
+    `step_cache=0.1` skips the later blocks on steps that change less than that. It and `Sparse(steps="middle")`
+    find the current step through the video `scheduler`. A pipeline brings its own.
+
     `devices`, `split` and `min_sequence_length` are those of `H3LeanMultiGPU`; under torchrun,
     `devices="distributed"` shares each block among the ranks. A VAE takes `kernels` and `devices` alone.
     """
-    from .hosts.diffusers.transformer import make_lean
-    from .hosts.diffusers.vae import is_video_vae, make_lean_vae
+    from .hosts.diffusers import library
 
-    if is_video_vae(module):
-        make_lean_vae(module, Settings(**settings))
-    else:
-        make_lean(module, Settings(**settings), scheduler)
+    library.optimize(module, Settings(**settings), scheduler)
     return module
+
+
+def load_transformer(
+    path: str | Path, *, device: Any = None, dtype: Any = None, scheduler: Any = None, **settings: Any
+) -> Any:
+    """An optimized `MiniMaxH3Transformer3DModel` from ComfyUI's file, pruned or not, or from diffusers' folder.
+
+    It goes to the GPU if there is one, and computes in bfloat16, or in protected float16 on a card without that.
+    Quantised weights stay quantised. The other keywords are those of `optimize`.
+    """
+    from .files import expanded
+    from .hosts.diffusers import library
+
+    return library.load_transformer(expanded(path), device, dtype, Settings(**settings), scheduler)
+
+
+def load_vae(path: str | Path, *, device: Any = None, dtype: Any = None, **settings: Any) -> Any:
+    """diffusers' video VAE, optimized, or its audio VAE, whichever ComfyUI's file or diffusers' folder holds.
+
+    It goes to the GPU if there is one, where the video VAE computes in float16. The audio VAE is always float32.
+    """
+    from .files import expanded
+    from .hosts.diffusers import library
+
+    return library.load_vae(expanded(path), device, dtype, Settings(**settings))

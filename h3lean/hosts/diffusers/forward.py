@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.transformers import transformer_minimax_h3 as h3
 from diffusers.utils import apply_lora_scale
 from torch import Tensor
@@ -16,13 +17,22 @@ from ...errors import UnsupportedError
 from ...geometry import Layout, Widths
 from ...sampling.edges import edge_chunks, require_finite
 from ...sampling.step_cache import CachedForward
+from ..modules import uncompiled
 from .block import request
+from .compiling import called_eagerly
 from .layout import layout_of
 from .memory import TorchHost
 
 
+class Stream(NamedTuple):
+    latents: Tensor
+    places: Tensor  # in the packed sequence
+    embed: Any
+    head: Any
+
+
 @apply_lora_scale("attention_kwargs")
-def lean_forward(
+def video_forward(
     model: Any,
     hidden_states: Tensor,
     audio_hidden_states: Tensor,
@@ -37,6 +47,47 @@ def lean_forward(
     attention_kwargs: dict[str, Any] | None = None,
     return_dict: bool = True,
 ) -> Any:
+    streams = {
+        "video": Stream(hidden_states, video_indices, model.proj_in, model.proj_out),
+        "audio": Stream(audio_hidden_states, audio_indices, model.audio_proj_in, model.audio_proj_out),
+    }
+    outputs = _forward(
+        model, streams, encoder_hidden_states, timestep, timestep_indices, token_tags, position_ids, text_indices
+    )
+    return h3.MiniMaxH3TransformerOutput(*outputs) if return_dict else tuple(outputs)
+
+
+def image_forward(
+    model: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    timestep: Tensor,
+    timestep_indices: Tensor,
+    token_tags: Tensor,
+    position_ids: Tensor,
+    image_indices: Tensor,
+    text_indices: Tensor,
+    pdd_step_index: int,
+    return_dict: bool = True,
+) -> Any:
+    streams = {"image": Stream(hidden_states, image_indices, model.proj_in, model.pdd_proj_out[pdd_step_index])}
+    outputs = _forward(
+        model, streams, encoder_hidden_states, timestep, timestep_indices, token_tags, position_ids, text_indices
+    )
+    return Transformer2DModelOutput(*outputs) if return_dict else tuple(outputs)
+
+
+def _forward(
+    model: Any,
+    streams: dict[str, Stream],
+    encoder_hidden_states: Tensor,
+    timestep: Tensor,
+    timestep_indices: Tensor,
+    token_tags: Tensor,
+    position_ids: Tensor,
+    text_indices: Tensor,
+) -> list[Tensor]:
+    """The pictures' stream comes first."""
     if model.training and torch.is_grad_enabled():
         raise UnsupportedError("h3lean is for inference. Call the model's eval(), or run under torch.no_grad().")
     if getattr(model, "_parallel_config", None) is not None:
@@ -44,10 +95,6 @@ def lean_forward(
     tokens = len(position_ids)
     if position_ids.shape != (tokens, 3) or not token_tags.shape == timestep_indices.shape == (tokens,):
         raise ValueError("position_ids must have shape (tokens, 3), and token_tags and timestep_indices (tokens,).")
-    streams = {
-        "video": (hidden_states, video_indices, model.proj_in, model.proj_out),
-        "audio": (audio_hidden_states, audio_indices, model.audio_proj_in, model.audio_proj_out),
-    }
 
     def forward() -> list[Tensor]:
         x = text.new_zeros(len(text), tokens, text.shape[2]).index_copy_(1, text_indices, text)
@@ -60,7 +107,7 @@ def lean_forward(
 
         lean.step = step
         try:
-            x = _through_blocks(model.transformer_blocks, step.cached, x, temb, table_rows, rotary_emb)
+            x = _through_blocks(blocks, step.cached, x, temb, table_rows, rotary_emb)
         finally:
             lean.step = lean.shared = None
 
@@ -73,30 +120,30 @@ def lean_forward(
             for _, places, _, head in streams.values()
         ]
 
-    lean = model.h3lean
-    settings, first = lean.settings, model.transformer_blocks[0]
-    if first.norm1.weight.dtype == torch.float16:
+    lean, blocks = model.h3lean, list(map(uncompiled, model.transformer_blocks))
+    settings, pictures = lean.settings, next(iter(streams.values())).places
+    if blocks[0].norm1.weight.dtype == torch.float16:
         settings = dataclasses.replace(settings, precision="fp16")  # unprotected, H3 overflows it
     elif settings.precision == "fp16":
         raise UnsupportedError('precision="fp16" needs a transformer loaded with dtype=torch.float16.')
     edge_precision = InFloat32 if settings.precision == "fp16" else contextlib.nullcontext
-    with torch.no_grad():
+    with torch.no_grad(), called_eagerly(blocks):
         with edge_precision():
             text = model.token_refiner(_call(model.context_embedder, encoder_hidden_states))
         layout, conditioning = Layout(((0, tokens, "video"),)), None
         if settings.sparse or settings.step_cache:
-            layout = layout_of(text_indices, audio_indices, timestep_indices, position_ids)
+            layout = layout_of(text_indices, pictures, position_ids)
         if settings.step_cache:
-            if model.is_cache_enabled:
+            if getattr(model, "is_cache_enabled", False):
                 raise UnsupportedError("step_cache and diffusers' own cache both skip steps. Call disable_cache().")
             conditioning = float(encoder_hidden_states.sum(dtype=torch.float64))
-        moment = lean.moment(timestep[timestep_indices[video_indices[-1:]]])
-        run, blocks = lean.run_for(settings, len(video_indices), moment), model.transformer_blocks
+        moment = lean.moment(timestep[timestep_indices[pictures[-1:]]])
+        run = lean.run_for(settings, len(pictures), moment)
         described = request(blocks, layout, _widths(model.config), text, len(timestep))
         with run.step(described, _host(model, text.device), moment, conditioning) as step:
             outputs = step.forward(forward, len(blocks))
             require_finite(dict(zip(streams, outputs, strict=True)), str(moment))
-    return h3.MiniMaxH3TransformerOutput(*outputs) if return_dict else tuple(outputs)
+    return outputs
 
 
 def _through_blocks(blocks: Any, cached: CachedForward | None, x: Tensor, *arguments: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Installs the lean forward on diffusers' `MiniMaxH3Transformer3DModel`."""
+"""Installs the lean forward on diffusers' H3 transformers."""
 
 from __future__ import annotations
 
@@ -7,30 +7,38 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from diffusers.models.transformers import transformer_minimax_h3 as h3
+from diffusers import MiniMaxH3ImageTransformer2DModel, MiniMaxH3Transformer3DModel
 from torch import Tensor
 
 from ...errors import UnsupportedError
 from ...settings import Settings
+from ..modules import uncompiled
 from .block import LeanTransformer
-from .forward import lean_forward
+from .compiling import outside_graphs
+from .forward import image_forward, video_forward
+
+
+def is_transformer(module: Any) -> bool:
+    return isinstance(module, (MiniMaxH3Transformer3DModel, MiniMaxH3ImageTransformer2DModel))
+
+
+def require_schedule(settings: Settings, scheduler: Any) -> None:
+    by_step = settings.sparse and settings.sparse.steps == "middle"
+    if (by_step or settings.step_cache) and not hasattr(scheduler, "sigmas"):
+        option = 'Sparse(steps="middle")' if by_step else "step_cache"
+        raise UnsupportedError(
+            f"{option} needs the video scheduler: optimize the whole pipeline, or pass scheduler=pipe.scheduler."
+        )
 
 
 def make_lean(model: Any, settings: Settings, scheduler: Any = None) -> None:
-    if not isinstance(model, h3.MiniMaxH3Transformer3DModel):
-        raise UnsupportedError(
-            f"h3lean.optimize takes diffusers' MiniMaxH3Transformer3DModel, not a {type(model).__name__}. "
-            "For a pipeline, pass its `transformer`."
-        )
-    if settings.sparse and settings.sparse.steps == "middle" and not hasattr(scheduler, "sigmas"):
-        raise UnsupportedError('Sparse(steps="middle") needs the video scheduler: pass scheduler=pipe.scheduler.')
-    if settings.step_cache and not hasattr(scheduler, "sigmas"):
-        raise UnsupportedError("step_cache needs the video scheduler: pass scheduler=pipe.scheduler.")
+    require_schedule(settings, scheduler)
     if not hasattr(model, "h3lean"):
         lean = LeanTransformer(settings, scheduler)
-        for block in model.transformer_blocks:
+        for block in map(uncompiled, model.transformer_blocks):
             _set_innermost_forward(block, functools.partial(_on_its_device, lean.block, block))
-        _set_innermost_forward(model, functools.partial(lean_forward, model))
+        forward = video_forward if isinstance(model, MiniMaxH3Transformer3DModel) else image_forward
+        _set_innermost_forward(model, functools.partial(outside_graphs, forward, model))
         model.h3lean = lean
     model.h3lean.configure(settings, scheduler)
 

@@ -21,7 +21,8 @@ from ...vae.needs import UNLIMITED, WINDOW_FRAMES, Allowance
 from ...vae.recovery import Needs, Recovery
 from ...weights.layers import AttentionLayers, MlpLayers
 from ..decoding import LeanDecoder
-from ..modules import is_patched, replaced
+from ..modules import is_patched, replaced, uncompiled
+from .compiling import called_eagerly, outside_graphs
 from .layers import describe_layer, users_attention
 from .memory import TorchHost
 from .windows import count_windows, has_usual_windows, joined
@@ -36,7 +37,7 @@ class LeanVae:
     @contextmanager
     def decoding(self, vae: Any, latent: Tensor) -> Iterator[Recovery]:
         """Meanwhile, `vae._decode_clip` is batched, fused and guarded."""
-        decoder, host = vae.decoder, TorchHost(latent.device, 0)
+        decoder, host = uncompiled(vae.decoder), TorchHost(latent.device, 0)
         if is_patched(decoder):  # it may count its calls
             recovery = Recovery(host, Needs(0), "The video decode")
             self.report = "the host's own decoder"
@@ -52,7 +53,8 @@ class LeanVae:
             recovery = Recovery(host, lean.needs(latent.shape, _allowance(decoder, latent)), "The video decode")
             self.report = lean.report
             installed = lean.installed(vae, "_decode_clip", recovery, _BlockArguments(decoder))
-        with torch.no_grad(), torch.cuda.device_of(latent), installed:
+        eagerly = called_eagerly([decoder, *decoder.transformer_blocks])
+        with torch.no_grad(), torch.cuda.device_of(latent), replaced(vae, "decoder", decoder), eagerly, installed:
             yield recovery
 
 
@@ -65,7 +67,10 @@ def make_lean_vae(vae: Any, settings: Settings) -> None:
         raise UnsupportedError("For a VAE, h3lean.optimize takes only `kernels` and `devices`.")
     # The VAE may not be on its card yet.
     cards.require(settings.devices, vae.device if vae.device.type == "cuda" else [*cards.visible(), vae.device][0])
-    vae.h3lean, vae._decode = LeanVae(settings.kernels, settings.devices), functools.partial(_decode, vae)
+    vae.h3lean, vae._decode = (
+        LeanVae(settings.kernels, settings.devices),
+        functools.partial(outside_graphs, _decode, vae),
+    )
 
 
 def _decode(vae: Any, latent: Tensor) -> Tensor:
