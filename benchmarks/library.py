@@ -21,7 +21,7 @@ from diffusers import hooks
 from peft import LoraConfig
 
 import h3lean
-from h3lean.bench.in_diffusers import LINEARS, load, twin
+from h3lean.bench.in_diffusers import LINEARS, load
 from h3lean.bench.measure import StepMeter
 from h3lean.geometry import Clip
 from h3lean.hosts.diffusers.vae_files import load_video_vae
@@ -107,7 +107,7 @@ def decodes(file: Path, clip: Clip) -> dict[str, Any]:
     latent = noise(clip.video_shape).to(CUDA)
 
     def decode(kernels: str | None) -> dict[str, float]:
-        vae = h3lean.optimize(twin(stock), kernels=kernels) if kernels else stock
+        vae = h3lean.load_vae(file, kernels=kernels) if kernels else stock
         return measure(lambda: vae.decode(latent))
 
     return {path: decode(kernels) for path, kernels in PATHS.items()}

@@ -95,7 +95,7 @@ def load_transformer(
     """An optimized `MiniMaxH3Transformer3DModel` from ComfyUI's file, pruned or not, or from diffusers' folder.
 
     It goes to the GPU if there is one, and computes in bfloat16, or in protected float16 on a card without that.
-    Quantised weights stay quantised. The other keywords are those of `optimize`.
+    INT8 weights stay INT8. The other keywords are those of `optimize`.
     """
     from .files import expanded
     from .hosts.diffusers import library

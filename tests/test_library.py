@@ -13,6 +13,7 @@ from pipelines import checkpoint, write, write_repository
 from support import CLIP, CUT, DEVICE, TEXT_TOKENS, error, frames_of, identical, randn
 
 import h3lean
+from benchmarks.full_size import in_fp8
 from h3lean import UnsupportedError
 from h3lean.bench import synthetic, synthetic_vae
 from h3lean.bench.in_diffusers import inputs, load, twin
@@ -102,6 +103,8 @@ def test_the_wrong_file_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(UnsupportedError, match="cannot be read"):
         h3lean.load_transformer(path)
+    with pytest.raises(UnsupportedError, match="has float8_e4m3fn weights"):
+        h3lean.load_transformer(write(path, in_fp8(tensors)))
     del tensors["blocks.1.mlp.fc2.weight"]
     with pytest.raises(UnsupportedError, match=r"lacks transformer_blocks\.1\.ff\.net\.2"):
         h3lean.load_transformer(write(path, tensors))

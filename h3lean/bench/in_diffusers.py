@@ -23,7 +23,7 @@ LINEARS = ("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2")
 
 def load(tensors: dict[str, Any], dtype: torch.dtype) -> Any:
     """What `load_transformer` makes of a synthetic checkpoint, before it is optimized."""
-    return load_stock_transformer(synthetic.as_stored(tensors), tensors["rope.inv_freq"].device, dtype)
+    return load_stock_transformer(tensors, tensors["rope.inv_freq"].device, dtype)
 
 
 def inputs(model: Any, clip: Clip, text_tokens: int = synthetic.TEXT_TOKENS) -> dict[str, Tensor]:

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import importlib.metadata
 import json
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from .. import __version__
 from ..bench import synthetic
 from ..bench.measure import StepMeter, native_dtype, print_table
 from ..bench.modes import Mode, chosen
+from ..bench.subjects import find_host, measure_mode
 from ..compare import relative_error
-from ..errors import DoesNotFitError, H3LeanError, UnsupportedError
+from ..errors import H3LeanError, UnsupportedError
 from ..geometry import Clip
 from ..parallel import cards
 from ..settings import Settings
 from ..units import GIB
+from .installing import installed_versions
 
 
 def run(
@@ -41,11 +37,12 @@ def run(
         raise UnsupportedError("bench needs a GPU, and torch sees none. `h3lean demo` runs anywhere.")
     if json and not json.parent.is_dir():
         raise UnsupportedError(f"Cannot write {json}: the folder {json.parent} does not exist.")
-    subject_class, host = _host(comfyui)
+    subject_class, host = find_host(comfyui)
     device, devices = torch.device("cuda", torch.cuda.current_device()), Settings(devices=devices).devices
     cards.require(devices, device)
     ways = chosen(modes, devices)
-    setup = {"card": torch.cuda.get_device_name(), "host": host, **_versions(), "weights": weights, "blocks": blocks}
+    versions = {name: version for name, version in installed_versions().items() if version}
+    setup = {"card": torch.cuda.get_device_name(), "host": host, **versions, "weights": weights, "blocks": blocks}
     print(", ".join(f"{name} {value}" for name, value in setup.items()), flush=True)
 
     tensors = synthetic.checkpoint(synthetic.Recipe(blocks=blocks, weights=weights), device)
@@ -58,7 +55,7 @@ def run(
         rows: dict[str, dict[str, Any]] = {}
         latents = {}
         for name, mode in ways.items():
-            rows[name], latents[name] = _measure(subject, clip, mode, blocks, steps, expected)
+            rows[name], latents[name] = measure_mode(subject, device, clip, mode, blocks, steps, expected)
             if name.endswith("-multi") and latents[name] and latents[mode.baseline]:
                 rows[name]["difference"] = max(map(relative_error, latents[name], latents[mode.baseline]))
         _show(clip, ways, rows)
@@ -69,52 +66,8 @@ def run(
         raise H3LeanError("Several cards gave another result than one. Only cards of different kinds may do that.")
 
 
-def _host(comfyui: Path | None) -> tuple[Any, str]:
-    if comfyui:
-        from ..bench.in_comfyui import ComfySubject, import_comfyui
-
-        return ComfySubject, f"ComfyUI {import_comfyui(comfyui)}"
-    from ..bench.in_diffusers import DiffusersSubject
-
-    return DiffusersSubject, f"diffusers {importlib.metadata.version('diffusers')}"
-
-
-def _versions() -> dict[str, str]:
-    versions = {"h3lean": __version__, "torch": torch.__version__}
-    for package in ("comfy-kitchen", "triton", "triton-windows"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    return versions
-
-
 def _tokens(clip: Clip) -> int:
     return clip.tokens + synthetic.TEXT_TOKENS
-
-
-def _measure(
-    subject: Any, clip: Clip, mode: Mode, blocks: int, steps: int, expected: list[Tensor] | None
-) -> tuple[dict[str, Any], list[Tensor]]:
-    sample = functools.partial(subject.sample, clip, settings=mode.settings, attention=mode.host_attention)
-    device = torch.device("cuda")
-    try:
-        subject.use_blocks(1)  # enough to compile and warm up every kernel
-        sample(steps=1, each_step=StepMeter(device))
-        subject.use_blocks(blocks)
-        latents = sample(steps=steps, each_step=(meter := StepMeter(device)))
-    except torch.OutOfMemoryError:
-        return {"failed": "out of memory"}, []
-    except (DoesNotFitError, UnsupportedError) as refusal:
-        return {"failed": str(refusal)}, []
-    finally:
-        subject.use_blocks(blocks)
-    row = {
-        "seconds": round(statistics.median(meter.seconds), 5),
-        "peak_bytes": meter.peak_bytes,
-        "plan": subject.report,
-    }
-    for stream, actual, exact in zip(("video", "audio"), latents, expected or (), strict=False):
-        row[f"{stream}_error"] = round(relative_error(actual, exact), 6)
-    return row, latents
 
 
 def _show(clip: Clip, modes: dict[str, Mode], rows: dict[str, dict[str, Any]]) -> None:

@@ -18,9 +18,10 @@ from ..bench.modes import MODES
 from ..errors import H3LeanError
 from ..files import expanded
 from ..geometry import PIXELS_PER_TOKEN, Clip
-from ..settings import CHOICES
+from ..settings import CHOICES, Sparse
 from ..vae.encodings import CRF, ENCODINGS
-from . import quantities
+from . import cards, quantities, weights
+from .installing import PACKAGE, is_comfyui, standalone_command
 
 
 def clip(text: str) -> Clip:
@@ -79,19 +80,19 @@ def add_decode(decode: argparse.ArgumentParser) -> None:
 
 def add_plan(plan: argparse.ArgumentParser) -> None:
     add, length = plan.add_argument, plan.add_mutually_exclusive_group().add_argument
-    add("--vram", type=quantities.memory, required=True, metavar="GB", help="the card's, less what other programs hold")
-    add("--size", type=quantities.size, default=(864, 480), help="such as 1344x768 or 720p (default: 864x480)")
+    add("--card", type=cards.named, help="such as 3060, '4060 Ti 16GB' or h100 (default: this machine's)")
+    add("--vram", type=quantities.memory, metavar="GB", help="the card's, less what other programs hold")
+    add("--size", type=quantities.size, default=(864, 480), help="such as 1344x768, 768p or 0.4mp (default: 864x480)")
     length("--seconds", type=quantities.seconds, default=124, dest="frames", metavar="S", help="default: 5")
     length("--frames", type=quantities.frames, default=124, metavar="N", help="the length in frames instead")
     add("--extra-tokens", type=quantities.tokens, default=256, metavar="N", help="text and references (default: 256)")
     add("--lora", action="store_true", help="a LoRA is applied")
-    for name, choices, meaning in (
-        ("--card", ("rtx", "hopper"), "hopper is an H100 or H200; rtx is any other card that has bf16"),
-        ("--weights", ("int8", "bf16"), "the model file's type"),
-        ("--attention", ("exact", "int8"), "as in H3 Lean Model"),
-        ("--memory", CHOICES["memory"], "as in H3 Lean Model"),
-    ):
-        add(name, type=str.lower, choices=choices, default=choices[0], help=f"{meaning} (default: {choices[0]})")
+    add("--weights", type=weights.named, default="int8", help="the model file's format or name (default: int8)")
+    for name in ("attention", "memory", "precision"):
+        add(f"--{name}", type=str.lower, choices=CHOICES[name], default="auto", help="as in H3 Lean Model")
+    add("--sparse", type=str.lower, choices=CHOICES["method"], help="a method of H3 Lean Sparse Attention")
+    add("--density", type=quantities.share, default=Sparse.density, help=f"of --sparse (default: {Sparse.density})")
+    add("--step-cache", action="store_true", help="H3 Lean Step Cache is used")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -103,14 +104,20 @@ def parser() -> argparse.ArgumentParser:
 
     add_plan(commands.add_parser("plan", help="say whether a clip fits a card, beside stock ComfyUI; needs no GPU"))
 
-    bench = commands.add_parser("bench", help="time full-width blocks with random weights on this GPU, against stock")
-    bench.add_argument(
-        "--comfyui",
-        type=path,
-        default=os.environ.get("COMFYUI_PATH") or None,
-        metavar="FOLDER",
-        help="compare with this ComfyUI install (default: $COMFYUI_PATH; without one, with diffusers)",
+    doctor = commands.add_parser(
+        "doctor", help="check this machine's cards, versions and kernels, and say what to cure"
     )
+    doctor.add_argument("--json", action="store_true", help="print JSON")
+
+    bench = commands.add_parser("bench", help="time full-width blocks with random weights on this GPU, against stock")
+    for command in (doctor, bench):
+        command.add_argument(
+            "--comfyui",
+            type=path,
+            default=os.environ.get("COMFYUI_PATH") or next(filter(is_comfyui, PACKAGE.parents), None),
+            metavar="FOLDER",
+            help="compare with this ComfyUI (default: $COMFYUI_PATH or the one that holds this pack, else diffusers)",
+        )
     bench.add_argument(
         "--clips",
         type=clip,
@@ -158,8 +165,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         importlib.import_module(f".{arguments.pop('command')}", __package__).run(**arguments)
-    except ModuleNotFoundError as error:
-        message = f'{error.name} is not installed. In the h3lean folder, run: pip install ".[standalone]"'
+    except ImportError as error:
+        lack = f"{error.name} is not installed" if isinstance(error, ModuleNotFoundError) else str(error)
+        message = f"{lack}. Run: {standalone_command()}"
     except (H3LeanError, OSError) as error:
         message = str(error)
     else:

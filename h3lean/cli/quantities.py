@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import unicodedata
 from argparse import ArgumentTypeError
@@ -15,15 +16,22 @@ LONGEST_SIDE, MOST_FRAMES = 16384, 3600
 
 MOST_TOKENS = 1_000_000
 
+MEGAPIXEL = 2**20  # in ComfyUI's Resolution Selector
+NATIVE_SIDE, NATIVE_AREA = 768, 1344 * 768  # H3's own canvas: that short side, within that area
+
 
 def size(text: str) -> tuple[int, int]:
     """Rounded to the nearest size that H3 takes."""
-    if match := re.fullmatch(r"(\d{1,9})(?:px)? ?(?:[x×*, ]|by) ?(\d{1,9}) ?(?:px)?", _tidy(text)):
+    if match := re.fullmatch(r"(\d{1,9})(?:px)? ?(?:[x×*, ]|by) ?(\d{1,9}) ?(?:px)?", tidy(text)):
         width, height = float(match[1]), float(match[2])
-    elif match := re.fullmatch(r"(\d{1,9}) ?p", _tidy(text)):
-        width, height = int(match[1]) * 16 / 9, float(match[1])
+    elif match := re.fullmatch(r"([0-9.,]+) ?(p|mp|megapixels?)(?:[ ,@]+([1-9][0-9]?):([1-9][0-9]?))?", tidy(text)):
+        amount, ratio = _amount(match[1], {"": 1}, "720p or 0.4mp"), int(match[3] or 16) / int(match[4] or 9)
+        area = amount**2 * max(ratio, 1 / ratio) if match[2] == "p" else amount * MEGAPIXEL
+        if (amount, match[2]) == (NATIVE_SIDE, "p"):
+            area = min(area, NATIVE_AREA)
+        width, height = round(math.sqrt(area * ratio), 6), round(math.sqrt(area / ratio), 6)
     else:
-        raise ArgumentTypeError(f"{text!r} is not a size such as 1344x768 or 720p")
+        raise ArgumentTypeError(f"{text!r} is not a size such as 1344x768, 720p, 0.4mp or '0.4mp 9:16'")
     if not PIXELS_PER_TOKEN <= min(width, height) <= max(width, height) <= LONGEST_SIDE:
         raise ArgumentTypeError(f"{text!r} needs sides of {PIXELS_PER_TOKEN} to {LONGEST_SIDE} pixels")
     return _nearest(width), _nearest(height)
@@ -32,7 +40,10 @@ def size(text: str) -> tuple[int, int]:
 def seconds(text: str) -> int:
     """As frames."""
     units = dict.fromkeys(("", "s", "sec", "secs", "second", "seconds", "秒"), FPS)
-    return _length(text, _amount(text, units, "15 or 7.5s"))
+    match = re.fullmatch(r"([0-9.,]+) ?(?::(?=[0-9])|minutes?|mins?|m|分钟?) ?([0-9].*)?", tidy(text))
+    minutes, rest = (match[1], match[2] or "0") if match else ("0", text)
+    example = "15, 7.5s, 1m or 1:30"
+    return _length(text, _amount(minutes, {"": 60 * FPS}, example) + _amount(rest, units, example))
 
 
 def frames(text: str) -> int:
@@ -55,7 +66,14 @@ def tokens(text: str) -> int:
     return amount
 
 
-def _tidy(text: str) -> str:
+def share(text: str) -> float:
+    amount = _amount(text, {"": 100, "%": 1}, "0.1 or 10%") / 100
+    if not 0 < amount <= 1:
+        raise ArgumentTypeError(f"{text!r} is not a share such as 0.1 or 10%")
+    return amount
+
+
+def tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).lower().split())
 
 
@@ -71,7 +89,7 @@ def _length(text: str, frames: float) -> int:
 
 def _amount(text: str, units: Mapping[str, int], example: str) -> float:
     """A comma before three digits separates thousands. Any other is a decimal point."""
-    plain = re.sub(r"(?<=[0-9]),(?=[0-9]{3}(?![0-9]))", "", _tidy(text)).replace(",", ".")
+    plain = re.sub(r"(?<=[0-9]),(?=[0-9]{3}(?![0-9]))", "", tidy(text)).replace(",", ".")
     match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+) ?(\D*)", plain)
     if not match or match[2] not in units:
         raise ArgumentTypeError(f"{text!r} is not an amount such as {example}")

@@ -12,7 +12,6 @@ from sampling import ROUNDING, lean
 from support import CUT, DEVICE, TEXT_TOKENS, error, randn
 
 import h3lean
-from benchmarks.full_size import in_fp8
 from benchmarks.packing import packed
 from h3lean import Sparse
 from h3lean.bench import in_comfyui, synthetic
@@ -76,10 +75,10 @@ def test_floats_match_stock_comfyui_to_rounding(tmp_path, pruned):
     assert error(velocities(path, torch.float32, arguments, **CUT), expected) < ROUNDING
 
 
-@pytest.mark.parametrize(("weights", "pruned"), [("int8", True), ("int8", False), ("bf16", True), ("fp8", True)])
+@pytest.mark.parametrize(("weights", "pruned"), [("int8", True), ("int8", False), ("bf16", True)])
 def test_in_bf16_the_error_is_that_of_stock_comfyui(tmp_path, weights, pruned):
-    tensors = checkpoint("int8" if weights == "int8" else "bf16", pruned=pruned)
-    path = write(tmp_path / "model.safetensors", in_fp8(tensors) if weights == "fp8" else tensors)
+    tensors = checkpoint(weights, pruned=pruned)
+    path = write(tmp_path / "model.safetensors", tensors)
     arguments, (stock, _) = second_step(path, torch.bfloat16, [])
     exact, _ = velocities(write(tmp_path / "exact", synthetic.in_float32(tensors)), torch.float32, arguments)
     assert error(velocities(path, torch.bfloat16, arguments)[0], exact) < 1.05 * error(stock, exact)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import dataclasses
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import AutoModel, ComfyQuantizationConfig
-from diffusers.quantizers.comfy.comfy_quantizer import ComfyQuantizer
-from diffusers.quantizers.comfy.utils import ComfyLinear, ComfyQuantizedTensor
+from comfy_kitchen.tensor import QuantizedTensor, TensorWiseINT8Layout
+from diffusers import AutoModel
 from safetensors import SafetensorError, safe_open
-from torch import nn
+from torch import Tensor, nn
 
 from ...errors import DoesNotFitError, UnsupportedError
+from ...geometry import ROTATION
 from ...weights.formats import is_quantized
 
 Source = Path | Mapping[str, Any]  # a safetensors file or a folder, or a file's tensors
-Converter = Callable[[str, Any], Iterable[tuple[str, Any]]]  # from one of ComfyUI's tensors to diffusers'
+Converter = Callable[[str, Tensor], Iterable[tuple[str, Tensor]]]  # renames a tensor, and may split or reorder its rows
 
 MARKS = {
     "transformer": "video_patch_proj.weight",
@@ -48,7 +48,6 @@ class Checkpoint:
         return self._read(self._stored_name(name))
 
     def shape(self, name: str) -> list[int]:
-        """Packed formats store fewer columns than their layer has."""
         return list(self._shapes[self._stored_name(name)])
 
     def count(self, pattern: str) -> int:
@@ -60,11 +59,11 @@ class Checkpoint:
             raise UnsupportedError(f"{self.origin} is {found}not H3's {kind} as packaged for ComfyUI.")
 
     def fill(self, model: Any, convert: Converter, device: torch.device | str, dtype: torch.dtype) -> Any:
-        """`model` is on the meta device. What it pins to float32 stays so, and quantised weights stay quantised."""
+        """`model` is on the meta device. What it pins to float32 stays so, and INT8 weights stay INT8."""
         empty = {name: each for name, each in (*model.named_parameters(), *model.named_buffers()) if each.is_meta}
         precise = [f".{each}." for each in model._keep_in_fp32_modules or ()]
-        for stored_name, stored in self._tensors(device, dtype):
-            for name, tensor in convert(stored_name, stored):
+        for stored_name in (name for name in self._names if not name.endswith((".weight_scale", ".comfy_quant"))):
+            for name, tensor in _converted(convert, stored_name, self._weight(stored_name).to(device)):
                 if name in empty:
                     self._require_like(name, tensor, empty.pop(name))
                     is_precise = any(each in f".{name}." for each in precise)
@@ -73,19 +72,24 @@ class Checkpoint:
             raise self._lacks(next(iter(empty)))
         return model.eval()
 
-    def _tensors(self, device: torch.device | str, dtype: torch.dtype) -> Iterator[tuple[str, Any]]:
-        quantizer, layers = ComfyQuantizer(ComfyQuantizationConfig()), collections.defaultdict(list)
-        quantizer.compute_dtype = dtype  # its configuration refuses float32
-        for name in self._names:
-            layers[name.rpartition(".")[0]].append(name)
-        for layer, names in layers.items():
-            tensors = {name: self[name].to(device) for name in names}
-            if layer in self._markers:
-                marker = list(json.dumps(self._markers[layer]).encode())
-                tensors.setdefault(f"{layer}.comfy_quant", torch.tensor(marker, dtype=torch.uint8))
-            if f"{layer}.comfy_quant" in tensors:
-                quantizer.maybe_update_state_dict(tensors)
-            yield from tensors.items()
+    def _weight(self, name: str) -> Any:
+        layer = name.removesuffix(".weight")
+        marker = self._markers.get(layer)
+        if marker is None and f"{layer}.comfy_quant" in self:
+            marker = json.loads(bytes(self[f"{layer}.comfy_quant"].tolist()))
+        if marker is None:
+            return self[name]
+        marker = {**marker.get("params", {}), **marker}
+        if marker.get("format") != "int8_tensorwise":
+            raise UnsupportedError(f"{self.origin} has {marker.get('format')} weights. Use an INT8 or 16-bit file.")
+        data, scale = self[name], self[f"{layer}.weight_scale"].float()
+        rotation = {
+            "convrot": marker.get("convrot", False),
+            "convrot_groupsize": marker.get("convrot_groupsize", ROTATION),
+        }
+        params = TensorWiseINT8Layout.Params(scale, torch.float32, tuple(data.shape), **rotation)
+        weight = QuantizedTensor(data, "TensorWiseINT8Layout", params)
+        return weight.dequantize() if marker.get("full_precision_matrix_mult") else weight
 
     def _require_like(self, name: str, tensor: Any, empty: Any) -> None:
         if tensor.shape != empty.shape or not (is_quantized(tensor) or tensor.dtype.itemsize > 1):
@@ -103,13 +107,20 @@ class Checkpoint:
         return UnsupportedError(f"{self.origin} lacks {name}. Use a released file, as packaged for ComfyUI.")
 
 
+def _converted(convert: Converter, name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
+    """An INT8 weight's scales go the same way as its rows."""
+    if not is_quantized(tensor):
+        yield from convert(name, tensor)
+        return
+    scales = tensor.params.scale.reshape(-1, 1).expand(len(tensor), 1).contiguous()
+    for (new_name, data), (_, scale) in zip(convert(name, tensor._qdata), convert(name, scales), strict=True):
+        params = dataclasses.replace(tensor.params, scale=scale, orig_shape=tuple(data.shape))
+        yield new_name, QuantizedTensor(data, tensor._layout_cls, params)
+
+
 def _assign(model: Any, name: str, tensor: Any) -> None:
     path, _, attribute = name.rpartition(".")
     owner = model.get_submodule(path)
-    if isinstance(tensor, ComfyQuantizedTensor):
-        owner.__class__ = ComfyLinear  # which rounds its input as the format asks
-        if tensor._layout_cls == "TensorCoreFP8Layout":  # for which diffusers 0.44 calls comfy-kitchen wrongly
-            tensor.comfy_quant["full_precision_matrix_mult"] = True
     is_parameter = isinstance(getattr(owner, attribute), nn.Parameter)
     setattr(owner, attribute, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
 

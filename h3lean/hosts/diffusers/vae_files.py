@@ -8,13 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from comfy_kitchen.tensor import QuantizedTensor
 from diffusers import AutoencoderKLMiniMaxH3, AutoencoderKLMiniMaxH3Audio
 from torch import nn
 
-from ...errors import UnsupportedError
 from ...geometry import VAE_HEAD_DIM, spans
-from ...weights.formats import is_int8, is_quantized, stack_rows
+from ...weights.formats import stack_rows
 from .checkpoint import MARKS, Checkpoint, Source, folder_of, from_folder, opened
 
 RENAMES = {
@@ -85,10 +83,6 @@ def _statistics(checkpoint: Checkpoint) -> dict[str, list[float]]:
 
 def _convert(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
     """diffusers has no converter for this file."""
-    if is_int8(tensor):  # needs no layer of its own
-        tensor = QuantizedTensor(tensor._qdata, tensor._layout_cls, tensor.params)
-    elif is_quantized(tensor):
-        raise UnsupportedError(f"This VAE has {tensor._layout_cls} weights. Use the fp16 or INT8 one.")
     for old, new in RENAMES.items():
         name = re.sub(old, new, name)
     if "to_qkv" in name:  # each head's Q, K and V in turn
