@@ -55,7 +55,7 @@ def test_the_script_in_the_manual(tmp_path, monkeypatch):
     exec(script, names := {})
     assert frames_of("fox.mp4").shape == (124, 32, 64, 3)
     with av.open("fox.mp4") as container:
-        assert container.streams.audio[0].layout.nb_channels == 2
+        assert len(container.streams.audio) == 1
     assert torch.equal(h3lean.load_latent("fox.h3latent").video, names["video"].cpu())
     assert "tokens in" in names["pipe"].transformer.h3lean.report
 

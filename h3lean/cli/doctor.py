@@ -71,10 +71,10 @@ def cures(findings: dict[str, Any]) -> Iterator[str]:
             )
         if card["cuda"] and card["capability"] >= [8, 0] and card["self_tests"]["Triton"] != "passed":
             package = "triton-windows" if windows else "triton"
-            needs = "the include and libs folders, which an embedded Python lacks" if windows else "a C compiler"
+            needs = "Python's include and libs folders (portable builds lack them)" if windows else "a C compiler"
             yield (
-                "Without Triton, h3lean is slower and needs more memory. Install the version that goes with this "
-                f"torch; for the newest torch, run: {pip_command('--upgrade', package)} . Triton also needs {needs}."
+                f"Without Triton, h3lean is slower and needs more memory. Triton needs {needs}, and its version "
+                f"must go with torch's. For the newest torch, run: {pip_command('--upgrade', package)}"
             )
         if card["cuda"] and windows:
             yield SHARED_MEMORY
