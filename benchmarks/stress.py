@@ -1,6 +1,6 @@
 """Thirty prompts of mixed sizes in one server, with cancels, out-of-memory errors and model swaps between them.
 
-    python -m benchmarks.stress COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json
+    python -m benchmarks.stress COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json [SERVER_FLAG ...]
 
 Six prompts run five times over. Each latent and video is compared with a fresh server's, and memory is
 read after each round.
@@ -65,7 +65,9 @@ def outcome(server: Server, graph: Graph) -> dict[str, Any]:
     return {"digests": [result["sha256"], frames.hexdigest()[:16]], "memory": result["memory"]}
 
 
-def stress(comfyui: Path, base: Path, results: dict[str, Any], prompts: list[Prompt], rounds: int = 5) -> None:
+def stress(
+    comfyui: Path, base: Path, results: dict[str, Any], prompts: list[Prompt], *flags: str, rounds: int = 5
+) -> None:
     def settled(server: Server, prompt: Prompt, **options: int) -> dict[str, Any]:
         # ComfyUI 0.33 itself gives other bits in the first step after it loads a model or merges a LoRA.
         warm = Graph()
@@ -73,7 +75,8 @@ def stress(comfyui: Path, base: Path, results: dict[str, Any], prompts: list[Pro
         server.run(warm)
         return outcome(server, prompt.graph(**options))
 
-    flags, chance = ("--cache-classic",), random.Random(0)  # the default cache keeps old outputs while RAM lasts
+    flags += ("--cache-classic",)  # the default cache keeps old outputs while RAM lasts
+    chance = random.Random(0)
     with serve(comfyui, base, *flags) as server:
         expected = [settled(server, prompt)["digests"] for prompt in prompts]
     with serve(comfyui, base, *flags) as server:
@@ -91,6 +94,6 @@ def stress(comfyui: Path, base: Path, results: dict[str, Any], prompts: list[Pro
 
 
 if __name__ == "__main__":
-    comfyui_folder, scratch, output = (Path(argument).resolve() for argument in sys.argv[1:])
+    comfyui_folder, scratch, output = (Path(argument).resolve() for argument in sys.argv[1:4])
     write_models(scratch, "diffusion_models/few", "diffusion_models/bf16", "loras/few", "vae/int8")
-    stress(comfyui_folder, scratch, Results(output), PROMPTS)
+    stress(comfyui_folder, scratch, Results(output), PROMPTS, *sys.argv[4:])
