@@ -22,15 +22,15 @@ def attention_timeline(cards: int) -> Timeline:
     rounding, reordering = (size * HEADS * VALUES / MEMORY_BYTES_PER_MS for size in (3 * (2 + 1), 2 + 2))
     per_head = (ATTENTION_MS[1] - rounding - reordering) / HEADS
     heads = [HEADS // cards + (card < HEADS % cards) for card in range(cards)]
-    timeline: Timeline = [("work", MAIN, rounding), ("mark", MAIN, "rounded"), ("wait", (0, "outgoing"), "rounded")]
+    timeline: Timeline = [("work", MAIN, rounding), ("event", MAIN, "rounded"), ("wait", (0, "outgoing"), "rounded")]
     timeline.append(("work", MAIN, heads[0] * per_head))
     for card in range(1, cards):
         work, outgoing = (card, "work"), (card, "outgoing")
-        timeline += [("copy", 0, card, 3 * heads[card] * VALUES), ("mark", (0, "outgoing"), "sent")]
-        timeline += [("wait", work, "sent"), ("work", work, heads[card] * per_head), ("mark", work, "attended")]
+        timeline += [("copy", 0, card, 3 * heads[card] * VALUES), ("event", (0, "outgoing"), "sent")]
+        timeline += [("wait", work, "sent"), ("work", work, heads[card] * per_head), ("event", work, "attended")]
         timeline += [("wait", outgoing, "attended"), ("copy", card, 0, 2 * heads[card] * VALUES)]
-        timeline += [("mark", outgoing, "returned"), ("wait", MAIN, "returned")]
-    return [*timeline, ("work", MAIN, reordering), ("mark", MAIN, "end")]
+        timeline += [("event", outgoing, "returned"), ("wait", MAIN, "returned")]
+    return [*timeline, ("work", MAIN, reordering), ("event", MAIN, "end")]
 
 
 def speedups() -> list[dict[str, float]]:

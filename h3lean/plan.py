@@ -50,6 +50,9 @@ HOST_BYTES_PER_TOKEN = 1536
 # Library workspaces and the allocator's rounding.
 OVERHEAD_BYTES = 48 * MIB
 
+# CUDA's pool leaves holes between a head group's large tensors: about twice its Q, up to this much.
+POOL_HOLES = 384 * MIB
+
 # Those of the video, the audio and their references.
 USUAL_TIMESTEPS = 4
 
@@ -79,6 +82,7 @@ class Workload:
     spare_bytes_per_token: int = 0  # left free where possible, for patches of which nothing is known
     step_cache: bool = False
     sm_count: int = 132
+    pool_holes: int = POOL_HOLES
 
     @property
     def widths(self) -> Widths:
@@ -168,6 +172,7 @@ def _attention_bytes(work: Workload, costs: Costs, kernel: AttentionCosts, plan:
     output = tokens * (inner + 4 * inner // ROTATION if compact else inner * costs.itemsize)
     # A single group's plain output needs no second copy.
     grouped += 0 if one_group and not compact else output
+    grouped += min(work.pool_holes, 2 * q - 3 * q // plan.heads_per_group)
     return max(held + max(preparing, grouped), output + costs.finishing(rows, compact))
 
 
@@ -190,7 +195,8 @@ def block_nanoseconds(work: Workload, plan: Plan) -> float:
     chunks = ceil_div(work.tokens, plan.chunk)
     launches = len(groups) * (4 + (1 if plan.keep_input else 2 * chunks)) + chunks
     launches += 4 * ceil_div(work.tokens, plan.mlp_chunk)
-    return attention_nanoseconds(work, groups) + work.tokens * per_token + launches * 15_000
+    on_the_card = attention_nanoseconds(work, groups) * work.density + work.tokens * per_token + launches * 15_000
+    return max(on_the_card, len(groups) * max(each.call_nanoseconds for each in work.kernels))
 
 
 def most_heads(work: Workload) -> int:

@@ -1,5 +1,6 @@
 """The real schedule's allocations at full width, on meta tensors, against the costs that its backend declares."""
 
+import dataclasses
 import functools
 import importlib
 import pkgutil
@@ -121,7 +122,8 @@ def job_of(settings, residual_dtype, weights, rank=0):
 def ratios(settings, residual_dtype, weights, rank=0):
     """Allocated over declared bytes, for the fastest plan and for ones that each other stage dominates."""
     job = job_of(settings, residual_dtype, weights, rank)
-    work, [block], tokens, hidden = job.workload, job.request.blocks, LAYOUT.tokens, WIDTHS.hidden
+    work, [block] = dataclasses.replace(job.workload, pool_holes=0), job.request.blocks
+    tokens, hidden = LAYOUT.tokens, WIDTHS.hidden
     x, table = empty(tokens, hidden, dtype=residual_dtype), empty(12, hidden, dtype=residual_dtype)
     soft_mask = empty(tokens, dtype=torch.int32)
     rows = TokenRows(((0, tokens, soft_mask),), soft_mask)

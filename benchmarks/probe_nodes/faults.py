@@ -76,14 +76,14 @@ def _same_bits(work: Callable[[], Any], places: int) -> list[bool]:
 
 
 class ProbeDriver(Witness):
-    """Logs the most that the card holds during the last step: in all, and above what it held before that step."""
+    """Logs the most that the card holds during the last forward: in all, and above what it held before."""
 
     INPUTS, RETURN_TYPES = (("model", "MODEL"),), ("MODEL",)
 
     def run(self, model: Any) -> tuple[Any, ...]:
-        def step(executor: Any, x: torch.Tensor, sigma: Any, options: dict[str, Any], *args: Any) -> Any:
-            if sigma[0] > options["transformer_options"]["sample_sigmas"][-2] or not x.is_cuda:
-                return executor(x, sigma, options, *args)
+        def step(executor: Any, x: torch.Tensor, sigma: Any, *args: Any, **kwargs: Any) -> Any:
+            if sigma[0] > args[3]["sample_sigmas"][-2] or not x.is_cuda:
+                return executor(x, sigma, *args, **kwargs)
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
             (before, total), done = torch.cuda.mem_get_info(), threading.Event()
@@ -95,7 +95,7 @@ class ProbeDriver(Witness):
 
             threading.Thread(target=watch).start()
             try:
-                result = executor(x, sigma, options, *args)
+                result = executor(x, sigma, *args, **kwargs)
                 torch.cuda.synchronize()
             finally:
                 done.set()
@@ -103,7 +103,7 @@ class ProbeDriver(Witness):
             return result
 
         model = model.clone()
-        model.add_wrapper("predict_noise", step)
+        model.add_wrapper("apply_model", step)
         return (model,)
 
 

@@ -25,6 +25,7 @@ class AttentionCosts:
     query_tile: int = TILE  # queries that one SM takes at a time
     density: float = 1.0  # the share of keys that a query attends
     gated: bool = False  # it takes a fourth projection, as large as Q
+    call_nanoseconds: float = 0  # what Python takes to launch a head group's kernels, where those are many
 
     @property
     def parts(self) -> int:
@@ -40,14 +41,14 @@ KITCHEN_INT8 = AttentionCosts(2.55)
 
 def block_sparse_costs(hopper: bool, tokens: int, density: float) -> AttentionCosts:
     tables = tokens / 2**19 * (1 + 2 * density)  # routing grows with the square of the length
-    return AttentionCosts(2.2 + tables if hopper else 3.0 + 2 * tables, density=density)
+    return AttentionCosts(2.2 + tables if hopper else 3.0 + 2 * tables, density=density, call_nanoseconds=1.5e6)
 
 
 def vsa_costs(hopper: bool, tokens: int, tiles: int, density: float, gated: bool = True) -> AttentionCosts:
     """Q, K and V are copied into whole tiles. On Hopper, two of the copies go once they are rounded."""
     tables = tiles / 2**12 * (1 + 2 * density)
-    scratch = (3.3 if hopper else 6.1) + tables
-    return AttentionCosts(scratch * tiles * KEY_BLOCK / tokens, density=density, gated=gated)
+    scratch = (3.2 if hopper else 6.9) + tables
+    return AttentionCosts(scratch * tiles * KEY_BLOCK / tokens, density=density, gated=gated, call_nanoseconds=2.5e6)
 
 
 @dataclass(frozen=True)

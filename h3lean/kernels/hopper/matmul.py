@@ -70,7 +70,7 @@ def _launch(
 def _check(out: Tensor, x: Operand, w: Weight, outputs: int) -> None:
     tokens, depth = _parts(x)[0].shape
     require(outputs % ROTATION == depth % ROTATION == 0, "a weight of whole pairs of tiles")
-    require(type(x) is type(w.matrix), "both operands in INT8, or neither")
+    require(isinstance(x, Quantized) == isinstance(w.matrix, Quantized), "both operands in INT8, or neither")
     expect("the result", out, (tokens, out.shape[1]), HALVES, rows_apart=True)
     if isinstance(x, Quantized) and isinstance(w.matrix, Quantized):
         expect_rounded("the input", x, (tokens, depth), 1 if x.scales.shape[1] == 1 else depth // ROTATION)
