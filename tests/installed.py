@@ -12,6 +12,7 @@ from h3lean.bench import synthetic, synthetic_vae
 REPOSITORY = Path(__file__).parents[1]
 EXAMPLES = sorted((REPOSITORY / "example_workflows").glob("*.json"))
 MODEL, VIDEO_VAE = "minimax_h3_fl2va_pruned_int8_convrot", "minimax_h3_video_vae_int8_convrot"
+FASTH3 = "fastvideo_fasth3_8step_v2_pruned_int8_convrot"
 
 
 def copy_pack(folder):
@@ -21,6 +22,7 @@ def copy_pack(folder):
 def installed(comfyui, base, *flags):
     for name in (MODEL, "minimax_h3_ref2va_pruned_int8_convrot"):
         write_model(base, "diffusion_models", name, miniature("int8"))
+    write_model(base, "diffusion_models", FASTH3, miniature("int8", gated=True))
     lora = synthetic.lora(miniature(), synthetic.LINEARS)
     write_model(base, "loras", "minimax_h3_fl2v_turbo_8step_v1.0_comfyui_bf16", lora)
     write_model(base, "text_encoders", "qwen3vl_32b_minimax_h3_nvfp4_awq", {})

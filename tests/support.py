@@ -14,8 +14,8 @@ TEXT_TOKENS = 40
 CUT = {"heads_per_group": 2, "chunk_tokens": 128}
 
 
-def miniature(weights="bf16"):
-    return synthetic.checkpoint(replace(synthetic.MINIATURE, weights=weights), DEVICE)
+def miniature(weights="bf16", **changes):
+    return synthetic.checkpoint(replace(synthetic.MINIATURE, weights=weights, **changes), DEVICE)
 
 
 def error(actual, expected):

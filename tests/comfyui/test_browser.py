@@ -50,12 +50,13 @@ def test_an_example_runs_and_shows_its_report_and_progress(frontend, name):
     before, workflow = videos(frontend), example(name)
     frontend.open(workflow)
     assert frontend.missing_nodes() == []
-    frontend.set_everywhere(**SMALL)
+    frontend.set_everywhere(**SMALL, attention="auto")  # int8 needs a GPU
     assert frontend.run() >= {"SamplerCustomAdvanced", "H3LeanDecodeVideo"}
 
     report = frontend.widgets(MODEL_NODES.get(name, "H3LeanModel"))[REPORT]
     assert "256x256x39: 3 steps" in report
     assert ("sol at 15%" in report) == (name == "sparse_attention")
+    assert ("vsa at 10%" in report) == (name == "fasth3_8_steps")
     frontend.shown("s a step").wait_for()
     saves = sum(node["type"] == "SaveVideo" for node in workflow["nodes"])
     assert [frames_of(path).shape for path in videos(frontend) - before] == [(39, 256, 256, 3)] * saves
