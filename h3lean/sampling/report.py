@@ -26,6 +26,7 @@ class Record:
         self.repeats = 0
         self.attention_steps: dict[str, set[float]] = {}
         self.skipped: set[float] = set()  # by our step cache
+        self.replayed: set[float] = set()  # from the journal
         self._computed: dict[float, float] = collections.defaultdict(float)  # seconds by step
         self._steps: set[float] = set()
         self._facts: dict[str, str] = {}
@@ -41,7 +42,7 @@ class Record:
         self, job: Job, plan: Plan, moment: Moment, seconds: float, attentions: set[str], skipped: bool, repeats: int
     ) -> None:
         """A step may have several forwards. One with no `attentions` was answered by another node."""
-        step = moment.step + 1 if moment.steps else moment.sigma
+        step = _number(moment)
         if self._described != (id(job), plan):
             self.plan, self._described, self._facts = plan, (id(job), plan), _facts(job, plan)
         self._steps.add(step)
@@ -53,6 +54,9 @@ class Record:
         for name in attentions:
             self.attention_steps.setdefault(name, set()).add(step)
 
+    def add_replay(self, moment: Moment) -> None:
+        self.replayed.add(_number(moment))
+
     @property
     def summary(self) -> str:
         """The latest plan, in one line."""
@@ -63,6 +67,8 @@ class Record:
         facts, computed = self._facts, self._computed
         time = f", {statistics.median(computed.values()):.2f} s a step" if computed else ""
         yield f"{facts['size']}: {count(self._steps, 'step')}{time}"
+        if self.replayed:
+            yield f"Resumed: {count(self.replayed, 'step')} read from disk: {_runs(self.replayed)}"
         yield f"Activations: {facts['activations']}"
         yield f"Weights: {weights}"
         yield "Plan: " + "; ".join(facts[name] for name in ("heads", "chunks", "rounding") if name in facts)
@@ -71,7 +77,7 @@ class Record:
         yield f"Linear layers: {facts['linears']}"
         if self.skipped:
             yield f"Step cache: skipped the later blocks in {count(self.skipped, 'step')}: {_runs(self.skipped)}"
-        if served := self._steps - self.skipped - computed.keys():
+        if served := self._steps - self.skipped - self.replayed - computed.keys():
             yield f"Other patch: another node answered {count(served, 'step')} without running the model"
         yield from (f"Other patch: {patch}" for patch in patches)
         if self.repeats:
@@ -85,6 +91,10 @@ def summary(job: Job, plan: Plan) -> str:
 
 def count(things: Sized, noun: str) -> str:
     return f"{len(things)} {noun}{'' if len(things) == 1 else 's'}"
+
+
+def _number(moment: Moment) -> float:
+    return moment.step + 1 if moment.steps else moment.sigma
 
 
 def _in_brief(facts: dict[str, str]) -> list[str]:

@@ -6,13 +6,16 @@ import logging
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields, replace
+from typing import Any
 
 from ..backends.interface import Attention
-from ..plan import Plan, Room
+from ..plan import Plan, Room, candidates, usable_bytes
 from ..settings import Settings
 from ..units import GIB
 from .attention import clash
 from .job import Job, Request
+from .journal import Forward, Journal
 from .moment import Moment
 from .placement import OneCard
 from .report import Record, summary
@@ -27,6 +30,8 @@ class Run:
         self.settings, self.record = settings, Record()
         self.placement = placement(settings, self.record.note)
         self.cache = StepCache(settings.step_cache, self.record.note) if settings.step_cache else None
+        self.journal: Journal | None = None
+        self.conditionings: dict[Hashable, int] = {}  # numbered, since a host's names for them do not outlast it
         self._jobs: dict[Request, Job] = {}
         self._plans: dict[Job, Plan] = {}
 
@@ -38,7 +43,7 @@ class Run:
 
     def working_set(self, job: Job, room: Room) -> int:
         """The bytes that the host should leave free. Raises if the job cannot fit."""
-        return _with_spare(job, self.placement.choose(job, room))
+        return _with_spare(job, self._choose(job, room))
 
     @contextmanager
     def step(self, request: Request, host: Host, moment: Moment, conditioning: Hashable = None) -> Iterator[Step]:
@@ -54,21 +59,40 @@ class Run:
         self._plans[job] = step.plan
         if step.cached:
             step.cached.commit()
-        skipped = bool(step.cached and step.cached.skips)
-        self.record.add(job, step.plan, moment, time.perf_counter() - start, step.attentions, skipped, step.repeats)
+        if step.replayed:
+            self.record.add_replay(moment)
+        seconds = time.perf_counter() - start
+        self.record.add(job, step.plan, moment, seconds, step.attentions, step.skipped, step.repeats)
 
     def end(self) -> None:
         """Only the record outlives a run."""
-        self.cache = None
+        if self.journal:
+            self.journal.close()
+        self.cache = self.journal = None
         self._jobs.clear()
         self._plans.clear()
 
     def _first_plan(self, job: Job, host: Host) -> Plan:
         if self._plans:  # what the host cached for another length would count as used
             host.abandon_forward()
-        plan = self.placement.choose(job, host.room())
+        plan = self._choose(job, host.room())
         logger.info("h3lean: %s", summary(job, plan))
         host.make_room(_with_spare(job, plan))
+        return plan
+
+    def _choose(self, job: Job, room: Room) -> Plan:
+        """A resumed run goes on as it began, as far as that fits and can change a bit."""
+        plan = self.placement.choose(job, room)
+        if not (kept := self.journal and self.journal.plan_for(job.tokens)):
+            return plan
+        earlier = Plan(**kept)
+        if plan.compact != earlier.compact:
+            settings = replace(self.settings, memory="lowest" if earlier.compact else "auto")
+            plan = type(self.placement)(settings, self.record.note).choose(job, room)
+        if plan.compact != earlier.compact:
+            self.record.note("the kept steps' plan does not fit now, so the remaining steps round differently")
+        elif not job.is_steady and type(plan) is Plan and earlier in candidates(job.workload, self.settings):
+            return earlier if earlier.peak_bytes <= usable_bytes(self.settings, room.free_bytes) else plan
         return plan
 
 
@@ -77,10 +101,34 @@ class Step:
         self.run, self.job, self.plan, self.host, self.moment = run, job, plan, host, moment
         self.schedule = run.placement.schedule(job, plan, host)
         self.cached: CachedForward | None = None
+        self.replayed: Forward | None = None
         self.attentions: set[str] = set()
         self.repeats = 0
         self._conditioning = conditioning
         self._evicted_for: Plan | None = None
+
+    @property
+    def skipped(self) -> bool:
+        return self.replayed.skipped if self.replayed else bool(self.cached and self.cached.skips)
+
+    def journaled(self, inputs: Any, compute: Callable[[], Result]) -> Result:
+        """What `compute` gave for these very `inputs` in an earlier try at this run, or else what it gives now."""
+        run, job = self.run, self.job
+        if not run.journal:
+            return compute()
+        key = self._conditioning, job.request.layout
+        conditioning = run.conditionings.setdefault(key, len(run.conditionings))
+
+        def describe() -> Forward:
+            plan = {each.name: getattr(self.plan, each.name) for each in fields(Plan)}
+            feeds_cache = bool(self.cached) and self.moment.step + 1 < self.moment.steps
+            return Forward(job.tokens, plan, conditioning, self.skipped, feeds_cache)
+
+        kernels = [job.backends.describe(job.layers), sorted(each.name for each in job.attentions)]
+        result, self.replayed = run.journal.evaluate([inputs, kernels], compute, job.request.device, describe)
+        if self.replayed and run.cache:  # what it holds is from before this step
+            run.cache.states.pop(key, None)
+        return result
 
     def forward(self, network: Callable[[], Result], blocks: int, observed: bool = False) -> Result:
         """Runs `network` until it has memory enough. Other code reads its blocks' results only if `observed`."""

@@ -60,8 +60,12 @@ def is_ours(node_class: Any) -> bool:
 
 def pack_of(code: Any) -> Path | None:
     """The entry of custom_nodes that a class or function comes from."""
-    source, packs = _source_of(code), set(map(Path, folder_paths.get_folder_paths("custom_nodes")))
-    return next((place for place in (source, *source.parents) if place.parent in packs), None)
+    return pack_with(_source_of(code))
+
+
+def pack_with(file: Path | str) -> Path | None:
+    packs = set(map(Path, folder_paths.get_folder_paths("custom_nodes")))
+    return next((place for place in (Path(file), *Path(file).parents) if place.parent in packs), None)
 
 
 def pack_sources(node_class: Any) -> list[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
+from ..resuming.prompts import announce_unfinished
 from . import checkpoints, decoding, films, replaced, sampling
 
 NODES = [*sampling.NODES, *decoding.NODES, *films.NODES, *checkpoints.NODES]
@@ -11,6 +12,7 @@ NODES = [*sampling.NODES, *decoding.NODES, *films.NODES, *checkpoints.NODES]
 
 class H3LeanExtension(ComfyExtension):
     async def on_load(self) -> None:
+        announce_unfinished()
         checkpoints.watch_prompts()
         films.order_prompts()
 

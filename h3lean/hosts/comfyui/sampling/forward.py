@@ -23,6 +23,8 @@ from ....sampling.run import Step
 from ...modules import has_hooks, has_own_forward, replaced
 from ..attention import is_from_sparse_node, users_attention
 from ..layers import attention_layers, mlp_layers
+from ..resuming.side_effects import beneath_wrappers, memory_of
+from .first_use import linear_as_resident, merged_on_the_way
 from .patches import block_patches, blocks_of, has_foreign_attention, keeps_host_block
 from .step_cache import caching
 
@@ -30,8 +32,9 @@ BLOCK_PATCH = "another node's patch on the blocks"
 
 
 class LeanForward:
-    def __init__(self, step: Step) -> None:
-        self.step, self.backends = step, step.job.backends
+    def __init__(self, step: Step, foreign_code: list[Any]) -> None:
+        """`foreign_code` is what other packs have attached to the network."""
+        self.step, self.backends, self._foreign_code = step, step.job.backends, foreign_code
         self.dtype = self.backends.platform.dtype
         self._rows: TokenRows | None = None
 
@@ -45,6 +48,8 @@ class LeanForward:
                     stack.enter_context(_standing_in(block, self.block))
             for block in guest_blocks:
                 stack.enter_context(self._lean_sublayers(block))
+            for layer in merged_on_the_way(network):
+                stack.enter_context(_standing_in(layer, linear_as_resident))
             embed, finish = network.video_patch_proj, network.final_layer
             if not has_hooks(embed):
                 stack.enter_context(replaced(embed, "forward", functools.partial(DeferredRows, embed.forward)))
@@ -54,7 +59,7 @@ class LeanForward:
             yield
 
     def _network(self, inner: Callable[..., Any], network: Any, *args: Any, **kwargs: Any) -> Any:
-        """Beneath every wrapper, so that none sees a forward being repeated."""
+        """Beneath every wrapper, so that none sees a forward being repeated or replayed."""
 
         def attempt() -> Any:
             with caching(network, self.step.cached) if self.step.cached else nullcontext():
@@ -63,7 +68,25 @@ class LeanForward:
         # A wrapper may have added these since the step was planned.
         options = args[3] if len(args) > 3 else kwargs.get("transformer_options", {})
         observed = bool(block_patches(options)) or any(map(has_hooks, network.blocks))
-        return self.step.forward(attempt, len(network.blocks), observed)
+        compute = functools.partial(self.step.forward, attempt, len(network.blocks), observed)
+        if not (journal := self.step.run.journal):
+            return compute()
+
+        seen = beneath_wrappers(options)
+        inputs = [seen if each is options else each for each in args], {**kwargs, "transformer_options": seen}
+        patches = [*self._foreign_code, *seen.values()]
+        before = memory_of(patches)
+        journal.doubted |= bool(before.packs)
+
+        def watched() -> Any:
+            """The first forward may leave a trace, because a resume computes it again."""
+            result, after = compute(), memory_of(patches)
+            if journal.forwards and after != before:
+                packs = " or ".join(sorted(after.packs))
+                journal.stop(f"a patch of {packs} remembers earlier steps, and would not see replayed ones")
+            return result
+
+        return self.step.journaled(inputs, watched if before.packs else compute)
 
     @contextmanager
     def _lean_sublayers(self, block: Any) -> Iterator[None]:

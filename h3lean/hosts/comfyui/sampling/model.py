@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
+from contextlib import nullcontext
 from typing import Any
 
 import comfy.model_base
@@ -28,13 +30,17 @@ from ..checkpoints import plans
 from ..display import show_on_model_node
 from ..layers import Casting
 from ..memory import ComfyHost, outside_allocation_graph
+from ..resuming.opening import open_journal
+from ..resuming.side_effects import attached_code
 from . import patches
+from .first_use import settle_attention_order
 from .forward import LeanForward
 from .keyframes import require_keyframes_fit
 from .report import Report
 from .request import Model, packed_layout, residual_dtype, window_shapes
 
 KEY, RUN_KEY = "h3lean", "h3lean run"
+REFINE = "preprocess_text_embeds"
 FC2_NOTE = "the bypass LoRA's fc2 part is applied, which this ComfyUI drops by itself: the video differs from stock's"
 
 
@@ -67,16 +73,20 @@ class LeanModel:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.run, self.report = settings, start_run(settings), Report()
         self._models: dict[Any, Model] | None = None  # by patcher, while a sampler runs
+        self._foreign_code: list[Any] | None = None
 
     def whole_run(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         """Outside all other wrappers, some of which sample twice. A run that fails reports the steps it finished."""
         self.run, self.report, self._models = start_run(self.settings), Report(), {}
+        guider, self._foreign_code = executor.class_obj, None
+        settle_attention_order(guider.model_patcher.load_device)
+        self.run.journal = open_journal(guider, args, kwargs, self.settings, self.run.record.note)
         try:
-            with shown_by(show_on_model_node):
+            with shown_by(show_on_model_node), self._journaling_text(guider.model_patcher):
                 return executor(*args, **kwargs)
         finally:
             self.run.end()
-            self._models = None
+            self._models = self._foreign_code = None
             if self.report.text:
                 logging.getLogger("h3lean").info("h3lean: run report\n  %s", self.report.text.replace("\n", "\n  "))
 
@@ -142,8 +152,12 @@ class LeanModel:
         moment = Moment(float(sigma.flatten()[0]), sigmas)
         conditioning = *options.get("uuids", ()), *getattr(options.get("context_window"), "index_list", ())
 
+        network = patches.network_of(patcher)
+        if self.run.journal and self._foreign_code is None:
+            self._foreign_code = attached_code(network)
+
         with self.run.step(request, ComfyHost(patcher), moment, conditioning) as step:
-            with LeanForward(step).installed(patches.network_of(patcher), patches.guest_blocks(patcher)):
+            with LeanForward(step, self._foreign_code or []).installed(network, patches.guest_blocks(patcher)):
                 denoised = executor(x, sigma, c_concat, c_crossattn, control, options, **kwargs)
             streams = comfy.utils.unpack_latents(denoised, shapes)
             require_finite(dict(zip(("video", "audio"), streams, strict=False)), str(moment))  # which waits for the GPU
@@ -151,6 +165,20 @@ class LeanModel:
         if self._models is not None:
             self.report.update(self.run.record, patcher, options)
         return denoised
+
+    def _journaling_text(self, patcher: Any) -> Any:
+        """The refined text is an input of every step, and its last bits depend on where the host has the weights."""
+        network, journal = patches.network_of(patcher), self.run.journal
+        # The host would take our stand-in for the original of a method that a node patches, and put it back later.
+        if not journal or f"diffusion_model.{REFINE}" in {*patcher.object_patches, *patcher.object_patches_backup}:
+            return nullcontext()
+        refine = getattr(network, REFINE)
+
+        def journaled(text: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            compute = functools.partial(refine, text, *args, **kwargs)
+            return journal.evaluate([text, args, kwargs], compute, text.device)[0]
+
+        return replaced(network, REFINE, journaled)
 
     def _model(self, patcher: Any) -> Model:
         models = {} if self._models is None else self._models
