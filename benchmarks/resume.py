@@ -31,7 +31,7 @@ ON_GPU = torch.cuda.is_available()
 SMALL, USUAL, LONGEST = (
     (Clip(448, 256, 39), Clip(864, 480, 124), Clip(1344, 768, 362)) if ON_GPU else [Clip(64, 32, 5)] * 3
 )
-BLOCKS, REAL_BLOCKS = 3, 50
+BLOCKS = 3
 RESUMING = tuple(lean(resume=True))
 
 
@@ -166,10 +166,7 @@ def costs(comfyui: Path, base: Path, wait_for_the_card: Callable[[], Any]) -> di
             "job": f"{USUAL}, 20 steps, {BLOCKS} blocks",
             "seconds without": off,
             "seconds with": on,
-            f"added seconds as a share of that job scaled to {REAL_BLOCKS} blocks": (on - off)
-            / off
-            * BLOCKS
-            / REAL_BLOCKS,
+            "added seconds, which do not grow with the blocks": on - off,
             "peak bytes without and with": [run["peak_bytes"] for run in pairs[-1]],
         },
     }
