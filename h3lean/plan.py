@@ -143,7 +143,11 @@ def peak_bytes(work: Workload, plan: Plan) -> int:
     rows, hidden = min(work.tokens, plan.chunk + TILE), work.widths.hidden
     edges = min(work.tokens, EDGE_CHUNK + TILE) * (work.row_bytes + 3 * 4 * hidden)
     stage = max(
-        *(_attention_bytes(work, costs, kernel, plan, rows) for costs in work.attention for kernel in work.kernels),
+        *(
+            _attention_bytes(work, costs.in_form(plan.compact), kernel, plan, rows)
+            for costs in work.attention
+            for kernel in work.kernels
+        ),
         *(costs.mlp(min(work.tokens, plan.mlp_chunk + TILE)) for costs in work.mlp),
         *(work.tokens * guest.attending for guest in work.guests),
     )
@@ -187,7 +191,7 @@ def block_nanoseconds(work: Workload, plan: Plan) -> float:
     """A full-width block's time on an H100. It only ranks plans, so other cards can share it."""
     groups = [heads.stop - heads.start for heads in spans(work.widths.heads, plan.heads_per_group)]
     per_token = LINEAR_NANOSECONDS + max(
-        each.nanoseconds(len(groups), plan.keep_input, plan.compact) for each in work.attention
+        each.in_form(plan.compact).nanoseconds(len(groups), plan.keep_input, plan.compact) for each in work.attention
     )
     if work.step_cache and not plan.keep_cache:
         per_token += 3 * work.row_bytes * STREAMING_COST

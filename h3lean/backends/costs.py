@@ -74,6 +74,9 @@ class Costs:
         """With the copies that scaling, slicing and rounding them make."""
         return 3 * padded_rank(self.rank) * (self.widths.hidden + self.widths.ffn) * self.itemsize
 
+    def in_form(self, compact: bool) -> Costs:
+        return self
+
     def prepared(self, rows: int) -> int:
         """The normed input."""
         raise NotImplementedError
@@ -151,6 +154,7 @@ class LibraryCosts(Costs):
     opaque: bool = False  # the host's own layer, which computes all of its outputs on every call
     opaque_output: bool = False
     joins_parts: bool = False  # the weights of Q, K, V and the gate cannot be stacked
+    rounds_input: bool = False  # under compact plans
 
     @property
     def compact_forms(self) -> tuple[bool, ...]:
@@ -159,6 +163,9 @@ class LibraryCosts(Costs):
     @property
     def may_keep_input(self) -> bool:
         return not self.opaque
+
+    def in_form(self, compact: bool) -> Costs:
+        return RoundingCosts(**vars(self)) if compact and self.rounds_input else self
 
     def prepared(self, rows: int) -> int:
         return rows * self.widths.hidden * self.itemsize
@@ -174,7 +181,7 @@ class LibraryCosts(Costs):
     def projecting(self, rows: int, columns: int, has_place: bool) -> int:
         result = rows * columns * self.itemsize
         product = self._product(rows, self.widths.hidden, max(columns, 3 * self.widths.inner * self.opaque))
-        rotating = 0 if self.triton_glue or self.compiled_kitchen else 2 * result + rows * self.widths.rotary * 16
+        rotating = 0 if self.triton_glue or self.compiled_kitchen else 3 * result + rows * self.widths.rotary * 16
         return max(product + result * self.joins_parts, result + rotating) - (0 if has_place else result)
 
     def compacting(self, values: int) -> int:
@@ -223,3 +230,16 @@ class LibraryCosts(Costs):
             + 3 * min(EAGER_PIECE_BYTES, 4 * rows * outputs),
         }[self.product]
         return result + max(scratch, 2 * result * self.opaque) + self._low_rank(rows)
+
+
+@dataclass(frozen=True)
+class RoundingCosts(LibraryCosts):
+    def prepared(self, rows: int) -> int:
+        return rows * (self.widths.hidden + 4)
+
+    def projecting(self, rows: int, columns: int, has_place: bool) -> int:
+        """The sums in 32 bits, and the input with its rows padded."""
+        return (rows + 32) * (4 * columns + self.widths.hidden)
+
+    def nanoseconds(self, groups: int, keep_input: bool, compact: bool) -> float:
+        return 60 + groups * (5 if keep_input else 8)

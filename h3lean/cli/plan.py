@@ -77,6 +77,7 @@ class Setup:
             opaque=gguf,
             opaque_output=gguf,
             joins_parts=self.sparse == "vsa" and native and not int8,
+            rounds_input=int8 and dtype == "bf16",
         )
         backend = costs.HopperCosts(widths) if int8 and hopper else library
         # The MLP's weights as floats: once if they must be converted, and twice while a LoRA is merged.

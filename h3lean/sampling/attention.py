@@ -82,5 +82,8 @@ def _gate_mismatch(method: str, gated: bool) -> str | None:
     if gated and method != "vsa":
         return f"This checkpoint was trained for VSA, and {method} would ignore its gate. Set the method to vsa."
     if method == "vsa" and not gated:
-        return "vsa needs a checkpoint with to_gate_compress layers, such as FastH3's. This one has none: use sol."
+        return (
+            "vsa needs a checkpoint with to_gate_compress layers, such as FastH3's, and this model has none. Use sol. "
+            "If it is FastH3, update ComfyUI: 0.33 does not load those layers."
+        )
     return None

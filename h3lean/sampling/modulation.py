@@ -49,7 +49,9 @@ def rotary(norms: Sequence[Any], matrices: Tensor, dtype: torch.dtype) -> Rotary
 
 def norm_weight(norm: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
     weight = norm.weight
-    if type(weight) is torch.nn.Parameter and weight.device == device and not getattr(norm, "weight_function", None):
+    # Under a forward of its own, a norm may hold a placeholder until it is called.
+    patched = "forward" in vars(norm) or getattr(norm, "weight_function", None)
+    if type(weight) is torch.nn.Parameter and weight.device == device and not patched:
         return weight.to(dtype)
     # Read by normalising a constant, so that the host applies its LoRAs and offloading.
     return norm(torch.full((1, *norm.normalized_shape), 1024.0, device=device, dtype=dtype))[0]

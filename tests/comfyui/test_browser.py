@@ -47,6 +47,8 @@ def test_the_examples_are_offered_as_templates(frontend):
 
 @pytest.mark.parametrize("name", [path.stem for path in EXAMPLES if path.stem not in (*DRAFTS, FILM)])
 def test_an_example_runs_and_shows_its_report_and_progress(frontend, name):
+    if name == "fasth3_8_steps" and "BlockSparseAttention" not in frontend.server.request("/object_info"):
+        pytest.skip("this ComfyUI does not load FastH3's gate")
     before, workflow = videos(frontend), example(name)
     frontend.open(workflow)
     assert frontend.missing_nodes() == []

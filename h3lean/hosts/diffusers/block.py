@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from types import SimpleNamespace
 from typing import Any
 
 from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3AttnProcessor
@@ -21,7 +20,7 @@ from ...sampling.moment import Moment
 from ...sampling.run import Run, Step
 from ...settings import Settings
 from ..modules import has_hooks, is_patched
-from .layers import attention_layers, mlp_layers, readable, users_attention
+from .layers import attention_layers, mlp_layers, users_attention
 
 
 def _has_foreign_attention(attn: Any) -> bool:
@@ -117,8 +116,7 @@ class LeanTransformer:
         batch = hidden_states.clone() if _is_observed(block) else hidden_states.contiguous()
         rows, matrices = self._rows_and_rotations(adaln_indices, rotary_emb)
         schedule, dtype = step.schedule, step.job.backends.platform.dtype
-        norms = SimpleNamespace(norm1=readable(block.norm1), norm2=readable(block.norm2), adaln_proj=block.adaln_proj)
-        first, second = modulations(norms, temb, rows, batch, dtype)
+        first, second = modulations(block, temb, rows, batch, dtype)
 
         def attend(h: Tensor) -> Tensor:
             return attn(h[None].to(dtype), rotary_emb, attention_mask)[0]
@@ -129,7 +127,7 @@ class LeanTransformer:
                 schedule.add_foreign_attention_(x, first, attend)
                 schedule.add_mlp_(x, x, mlp_layers(block.ff), second)
             else:
-                rope = rotary((readable(attn.norm_q), readable(attn.norm_k)), matrices, dtype)
+                rope = rotary((attn.norm_q, attn.norm_k), matrices, dtype)
                 layers = attention_layers(attn), mlp_layers(block.ff)
                 attention = step.attention(users_attention(attn), len(x), None, layers[0].gate is not None)
                 schedule.add_block_(x, layers, (first, second), rope, attention)

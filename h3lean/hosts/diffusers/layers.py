@@ -55,21 +55,6 @@ def _is_plain(module: Any) -> bool:
     )
 
 
-def readable(norm: Any) -> Any:
-    """Under a hook of its own, a norm may hold a placeholder until it is called, so it shows no weight."""
-    return _CalledNorm(norm) if is_patched(norm) else norm
-
-
-class _CalledNorm:
-    weight = None
-
-    def __init__(self, norm: Any) -> None:
-        self._norm, self.eps, self.normalized_shape = norm, norm.eps, norm.normalized_shape
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._norm(x)
-
-
 def users_attention(attn: Any) -> Attention | None:
     """The backend chosen by `set_attention_backend`, by the `attention_backend` context or by the environment."""
     backend = getattr(attn.processor, "_attention_backend", None)
