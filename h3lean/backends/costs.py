@@ -181,7 +181,8 @@ class LibraryCosts(Costs):
     def projecting(self, rows: int, columns: int, has_place: bool) -> int:
         result = rows * columns * self.itemsize
         product = self._product(rows, self.widths.hidden, max(columns, 3 * self.widths.inner * self.opaque))
-        rotating = 0 if self.triton_glue or self.compiled_kitchen else 3 * result + rows * self.widths.rotary * 16
+        copies = result + rows * columns * self.residual_itemsize + rows * self.widths.rotary * 16
+        rotating = 0 if self.triton_glue or self.compiled_kitchen else copies
         return max(product + result * self.joins_parts, result + rotating) - (0 if has_place else result)
 
     def compacting(self, values: int) -> int:

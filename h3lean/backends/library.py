@@ -37,11 +37,8 @@ class RoundingBackend(LibraryBackend):
     def project_heads(
         self, x: Any, qkv: Any, rotary: Rotary, out: Tensor | None, interleaved: bool = False, parts: int = 3
     ) -> Tensor:
-        weight = (
-            stack_rows([each.weight for each in qkv.parts], [slice(None)])
-            if isinstance(qkv, SideBySide)
-            else qkv.weight
-        )
+        linears: Any = qkv.parts if isinstance(qkv, SideBySide) else None
+        weight = stack_rows([each.weight for each in linears], [slice(None)]) if linears else qkv.weight
         values, scales = weight.layout_cls.get_plain_tensors(weight)
         out = x.values.new_empty(len(x.values), len(values), dtype=self.dtype) if out is None else out
         return project_rounded_(out, x, Quantized(values, scales.view(-1, 1)), rotary, parts)

@@ -49,8 +49,8 @@ def rotary(norms: Sequence[Any], matrices: Tensor, dtype: torch.dtype) -> Rotary
 
 def norm_weight(norm: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
     weight = norm.weight
-    # Under a forward of its own, a norm may hold a placeholder until it is called.
-    patched = "forward" in vars(norm) or getattr(norm, "weight_function", None)
+    # Under a hook, a norm may hold a placeholder until it is called.
+    patched = "forward" in vars(norm) or norm._forward_pre_hooks or getattr(norm, "weight_function", None)
     if type(weight) is torch.nn.Parameter and weight.device == device and not patched:
         return weight.to(dtype)
     # Read by normalising a constant, so that the host applies its LoRAs and offloading.
