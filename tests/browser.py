@@ -40,6 +40,29 @@ class Frontend:
     def open(self, workflow):
         self.page.evaluate("async workflow => { await app.loadGraphData(workflow) }", workflow)
 
+    def build(self, *nodes):
+        """A new workflow. Each node's `links` are the places, among `nodes`, of what feeds its inputs."""
+        self.open({"nodes": [], "links": [], "version": 0.4, "last_node_id": 0, "last_link_id": 0})
+        self.page.evaluate(
+            """nodes => {
+                const made = nodes.map(({type}) => LiteGraph.createNode(type))
+                nodes.forEach(({widgets = {}, links = []}, place) => {
+                    const node = made[place]
+                    node.pos = app.clientPosToCanvasPos([150 + 450 * place, 250])
+                    app.graph.add(node)
+                    node.widgets?.forEach(widget => widget.value = widgets[widget.name] ?? widget.value)
+                    links.forEach((source, slot) => made[source].connect(0, node, slot))
+                })
+            }""",
+            nodes,
+        )
+
+    def tab(self):
+        return self.page.evaluate("app.extensionManager.workflow.activeWorkflow.filename")
+
+    def switch_to(self, tab):
+        self.page.locator(".workflow-tabs").get_by_text(tab, exact=True).click()
+
     def missing_nodes(self):
         return self.page.evaluate(
             "app.graph.nodes.filter(node => !LiteGraph.registered_node_types[node.type]).map(node => node.type)"
@@ -70,7 +93,8 @@ class Frontend:
             kind,
         )
         self.page.mouse.click(x, y)
-        self.page.get_by_test_id("info-button").click()
+        self.setting("Comfy.RightSidePanel.IsOpen", True)
+        self.page.get_by_test_id("panel-tab-info").click()
         return title
 
     def set_everywhere(self, **values):
@@ -101,8 +125,24 @@ class Frontend:
     def outcome(self):
         return self.page.wait_for_function("run.end").json_value()
 
+    @contextmanager
+    def run_held_back(self):
+        """Presses Run, and lets the request reach the server only afterwards."""
+        held = []
+        self.page.route("**/prompt", lambda route: held.append(route), times=1)
+        self._listen()
+        with self.page.expect_request("**/prompt"):
+            self.page.get_by_test_id("queue-button").click()
+        yield
+        held[0].continue_()
+
     def press_run(self):
-        """Returns the run's id."""
+        self._listen()
+        with self.page.expect_response(lambda reply: reply.url.endswith("/prompt") and reply.request.post_data) as sent:
+            self.page.get_by_test_id("queue-button").click()
+        assert sent.value.ok, sent.value.text()
+
+    def _listen(self):
         self.page.evaluate(
             """() => {
                 window.listening?.abort()
@@ -114,7 +154,3 @@ class Frontend:
                 on("execution_error", ({detail}) => run.end = detail.exception_message)
             }"""
         )
-        with self.page.expect_response(lambda reply: reply.url.endswith("/prompt") and reply.request.post_data) as sent:
-            self.page.get_by_test_id("queue-button").click()
-        assert sent.value.ok, sent.value.text()
-        return sent.value.json()["prompt_id"]

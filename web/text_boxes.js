@@ -2,6 +2,7 @@
 import { app } from "../../scripts/app.js";
 
 const NAME = "h3lean_text";
+const SHORT = 150; // characters, for which a node is not made wider
 const LEAST_WIDTH = 380;
 const MOST_HEIGHT = 320;
 const MARGIN = 10;
@@ -43,7 +44,7 @@ function write(node, text) {
   let box = node.widgets?.find((widget) => widget.name === NAME);
   if (text) {
     box ??= addBox(node);
-    const width = Math.max(node.size[0], LEAST_WIDTH);
+    const width = Math.max(node.size[0], text.length > SHORT ? LEAST_WIDTH : 0);
     box.element.textContent = text;
     box.element.style.minHeight = `${Math.min(heightOf(text, width - 3 * MARGIN), MOST_HEIGHT)}px`;
     node.setSize([width, Math.max(node.size[1], node.computeSize()[1])]);

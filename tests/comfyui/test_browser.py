@@ -28,6 +28,8 @@ def frontend(session, tmp_path):
     session.errors.clear()
     yield session
     session.page.screenshot(path=tmp_path / "screenshot.png")
+    for setting in ("Comfy.VueNodes.Enabled", "Comfy.RightSidePanel.IsOpen"):
+        session.setting(setting, False)
     assert session.errors == []
 
 
@@ -62,6 +64,72 @@ def test_an_example_runs_and_shows_its_report_and_progress(frontend, name):
     frontend.shown("s a step").wait_for()
     saves = sum(node["type"] == "SaveVideo" for node in workflow["nodes"])
     assert [frames_of(path).shape for path in videos(frontend) - before] == [(39, 256, 256, 3)] * saves
+
+
+def open_tiny(frontend, seed):
+    frontend.open(example("image_to_video"))
+    frontend.set_everywhere(**TINY, noise_seed=seed)
+
+
+def test_a_report_stays_with_its_tab_and_is_in_the_history(frontend):
+    open_tiny(frontend, seed=101)
+    own = frontend.tab()
+    with frontend.run_held_back():
+        open_tiny(frontend, seed=101)  # the same workflow, with the same ids
+    assert frontend.outcome() == "success"
+    assert REPORT not in frontend.widgets("H3LeanModel")
+
+    frontend.switch_to(own)
+    report = frontend.shown("64x64x39").inner_text()
+    assert "s a step" not in json.dumps(frontend.page.evaluate("app.graphToPrompt()"))
+    [entry] = frontend.server.request("/history?max_items=1").values()
+    assert [report] in [list(each.values()) for each in entry["prompt"][3]["h3lean_texts"].values()]
+
+
+def test_a_report_is_that_of_the_result_in_use(frontend):
+    open_tiny(frontend, seed=102)
+    frontend.run()
+    frontend.shown("64x64x39").wait_for()
+    frontend.set_everywhere(crf=30)
+    frontend.run()
+    frontend.shown(re.compile("ComfyUI reused.*64x64x39", re.S)).wait_for()
+
+    frontend.set_everywhere(budget_gib=0.01, width=1024, height=1024)
+    frontend.press_run()
+    assert "GiB" in frontend.outcome()
+    frontend.shown("64x64x39").wait_for(state="hidden")
+
+
+@pytest.mark.parametrize("nodes_2", [False, True], ids=["classic", "Nodes 2.0"])
+def test_a_whole_report_shows_on_a_new_node_and_outside_its_subgraph(frontend, nodes_2):
+    def is_whole(box):
+        box.wait_for()
+        return box.evaluate("box => box.scrollHeight <= box.clientHeight && box.clientWidth > 300")
+
+    frontend.setting("Comfy.VueNodes.Enabled", nodes_2)
+    open_tiny(frontend, seed=103 + nodes_2)
+    frontend.page.evaluate(
+        """() => {
+            const [node] = app.graph.findNodesByType("H3LeanModel")
+            node.setSize(LiteGraph.createNode(node.type).size)
+            window.outer = app.graph.convertToSubgraph(new Set([node])).node
+        }"""
+    )
+    frontend.run()
+    assert is_whole(frontend.shown(re.compile(r"\[H3 Lean Model\].*64x64x39", re.S)))
+    frontend.page.evaluate("app.canvas.openSubgraph(outer.subgraph, outer)")
+    assert is_whole(frontend.shown(re.compile(r"^[^[]*64x64x39")))
+
+
+def test_compare_and_barrier_show_their_results(frontend):
+    frontend.build(
+        {"type": "EmptyMiniMaxH3LatentAV", "widgets": {"width": 64, "height": 64, "length": 5}},
+        {"type": "H3LeanBarrier", "links": [0]},
+        {"type": "H3LeanCompare", "links": [0, 1]},
+    )
+    frontend.run()
+    frontend.shown("GiB is free").wait_for()
+    frontend.shown("video differs").wait_for()
 
 
 def sound_of(path):
@@ -141,12 +209,8 @@ def test_star7s_values_open_in_their_widgets(frontend, middle):
     assert frontend.widgets(STAR7) == {**FIRST, "qkv_chunk_tokens": 512, **LAST}
 
 
-def test_seven_values_open_in_their_widgets_by_name(frontend):
-    workflow = with_node(STAR7, [*FIRST.values(), *LAST.values()], widgets_values_named={**FIRST, **LAST})
-    by_name = "on => app.extensionManager.setting.set('Comfy.Workflow.NamedValuesRestore', on)"
-    frontend.page.evaluate(by_name, True)
-    frontend.open(workflow)
-    frontend.page.evaluate(by_name, False)
+def test_star7s_seven_values_open_in_their_widgets(frontend):
+    frontend.open(with_node(STAR7, [*FIRST.values(), *LAST.values()]))
     assert frontend.widgets(STAR7) == {**FIRST, "qkv_chunk_tokens": "", **LAST}
 
 
@@ -187,6 +251,25 @@ def test_a_node_and_its_help_are_in_the_users_language(frontend, language, title
     frontend.open(example("image_to_video"))
     assert frontend.show_help("H3LeanModel") == title
     frontend.page.get_by_text(sentence).wait_for()
+
+
+def test_every_text_of_a_stand_in_is_in_chinese(frontend):
+    from h3lean.hosts.comfyui.nodes.replaced import REPLACED
+
+    frontend.start("zh")
+    texts = frontend.page.evaluate(
+        """kinds => kinds.map(kind => LiteGraph.createNode(kind)).flatMap(node => [
+            node.title,
+            ...(node.widgets ?? []).map(widget => widget.label),
+            ...Object.values(node.constructor.nodeData.inputs).map(input => input.tooltip),
+        ])""",
+        list(REPLACED),
+    )
+    assert [text for text in texts if not re.search("[一-鿿]", text)] == []
+    frontend.open(with_node(STAR7, [*FIRST.values(), *LAST.values()]))
+    frontend.show_help(STAR7)
+    frontend.page.get_by_text("未安装此节点所属的节点包").first.wait_for()
+    frontend.page.get_by_text("按 h3lean 中最接近的方式运行").first.wait_for()
 
 
 def test_a_stand_ins_help_says_what_it_runs_as(frontend):
