@@ -1,4 +1,4 @@
-"""Makes room for a VAE's work, and repeats a piece of it with less if memory still runs out."""
+"""Makes room for a VAE's or the text encoder's work, and repeats a piece of it with less if memory still runs out."""
 
 from __future__ import annotations
 
@@ -38,7 +38,8 @@ class Needs:
 class Recovery:
     def __init__(self, host: Host, needs: Needs, activity: str) -> None:
         self.host, self.activity = host, activity
-        self.batch = needs.batch(host.room())
+        self._tiled = needs.tiles > 1
+        self.batch = needs.batch(host.room()) if self._tiled else 1
         self.wanted = needs.fixed_bytes + self.batch * needs.tile_bytes
         self._failures = 0
 
@@ -55,8 +56,9 @@ class Recovery:
                 raise
             cause = str(error).partition("\n")[0]
         self.host.abandon_forward()
+        tiles = " and one tile at a time" * self._tiled
         raise DoesNotFitError(
-            f"{self.activity} ran out of memory, even with all weights evicted and one tile at a time. "
+            f"{self.activity} ran out of memory, even with all weights evicted{tiles}. "
             f"Close other programs that use the GPU. ({cause})"
         )
 
@@ -66,7 +68,8 @@ class Recovery:
             self.wanted, remedy = EVERYTHING, "streaming all weights"
         else:
             self.batch //= 2 if self._failures else 1
-            self.wanted, remedy = self.wanted + GIB, f"evicting weights, with tiles in batches of {self.batch}"
+            self.wanted += GIB
+            remedy = "evicting weights" + f", with tiles in batches of {self.batch}" * self._tiled
         self._failures += 1
         logger.warning("h3lean: %s ran out of memory; going on after %s", self.activity.lower(), remedy)
         return self.wanted

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import comfy.model_management as management
 import comfy.model_prefetch
 import torch
 
+from ....errors import DoesNotFitError
 from ....units import MIB
 from ..memory import ComfyHost, evict
 
@@ -15,16 +17,19 @@ from ..memory import ComfyHost, evict
 STAGING_BYTES = 256 * MIB
 
 
-class VaeHost(ComfyHost):
-    """For one `activity`, encode or decode, which uses only that half of the VAE's weights."""
+class StageHost(ComfyHost):
+    """For a stage before or after sampling, which uses the weights of one `part` of a model. A `whole` one stays."""
 
-    def __init__(self, vae: Any, activity: str) -> None:
-        super().__init__(vae.patcher)
-        self.activity, self._whole = activity, vae.disable_offload
-        self._weights = management.module_size(getattr(vae.first_stage_model, f"{activity}r", vae.first_stage_model))
+    def __init__(self, patcher: Any, part: Any, whole: bool = False) -> None:
+        super().__init__(patcher)
+        self._part, self._whole, self._staging = part, whole, STAGING_BYTES
+
+    @functools.cached_property
+    def _weights(self) -> int:
+        return self.patcher.model_size() if self._part is self.patcher.model else management.module_size(self._part)
 
     def _weight_and_staging_bytes(self) -> tuple[int, int]:
-        return self._weights, STAGING_BYTES
+        return self._weights, self._staging
 
     def load(self, working_bytes: int) -> None:
         management.load_models_gpu([self.patcher], memory_required=working_bytes, force_full_load=self._whole)
@@ -34,11 +39,17 @@ class VaeHost(ComfyHost):
         if not (self.patcher.is_dynamic() and self.patcher in management.loaded_models()):
             self.load(working_bytes)  # for a streamed model, a second one costs as much as encoding a small image
 
+    def has_room(self, working_bytes: int) -> bool:
+        """For all the weights too. It takes no time to tell."""
+        missing = self.patcher.model_size() - self.patcher.loaded_size()
+        margin = management.extra_reserved_memory() + self._staging
+        return management.get_free_memory(self.device) >= working_bytes + missing + margin
+
     def make_room(self, free_bytes: int) -> None:
-        """Other models give way for the VAE's weights too. The host evicts no streamed model for another."""
+        """Other models give way for this one's weights too. The host evicts no streamed model for another."""
         if management.is_device_cpu(self.device):
             return
-        margin = management.extra_reserved_memory() + STAGING_BYTES
+        margin = management.extra_reserved_memory() + self._staging
         missing = max(0, self._weights - self.patcher.loaded_size())
         for each in reversed(self.loaded()):  # the longest unused first
             if each.model.model is not self.patcher.model:
@@ -51,7 +62,20 @@ class VaeHost(ComfyHost):
         if reserve > 0 and self.patcher.is_dynamic():
             torch.empty(int(reserve), dtype=torch.uint8, device=self.device)
 
+    def is_out_of_memory(self, error: Exception) -> bool:
+        """Guards nest, and what an inner one has given up on is final."""
+        return not isinstance(error, DoesNotFitError) and super().is_out_of_memory(error)
+
     def abandon_forward(self) -> None:
         # A cast that failed halfway would otherwise count as prefetched, and its stale buffer be read.
         comfy.model_prefetch.cleanup_prefetched_modules(self.patcher.model, list(self.patcher.model.modules()))
         management.soft_empty_cache()
+
+
+class VaeHost(StageHost):
+    """For one `activity`, encode or decode, which uses only that half of the VAE's weights."""
+
+    def __init__(self, vae: Any, activity: str) -> None:
+        model = vae.first_stage_model
+        super().__init__(vae.patcher, getattr(model, f"{activity}r", model), vae.disable_offload)
+        self.activity = activity

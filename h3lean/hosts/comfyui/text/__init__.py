@@ -1,0 +1,1 @@
+"""ComfyUI's text encoder, run by the engine."""
