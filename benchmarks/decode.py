@@ -63,7 +63,7 @@ def composed_block(block: Any, x: Tensor, rotations: Tensor) -> Tensor:
 
 def decode_composed(vae: Any, latent: Tensor) -> Tensor:
     """As releases after 0.33 run an INT8 VAE: comfy-kitchen's fused products and INT8 attention, four tiles a call."""
-    model, batches = vae.first_stage_model, TileBatches(vae.first_stage_model.decoder, lambda: 4)
+    model, batches = vae.first_stage_model, TileBatches.of_decoder(vae.first_stage_model.decoder, lambda: 4)
     with ExitStack() as stack:
         for block in model.decoder.transformer_blocks:
             stack.enter_context(replaced(block, "forward", functools.partial(composed_block, block)))

@@ -69,7 +69,7 @@ class LeanDecoder:
     ) -> Iterator[None]:
         """`window` names the method that decodes one. `adapt` turns a block's arguments into the runner's."""
         logger.info("h3lean: decoding tiles in batches of up to %d; %s", recovery.batch, self.report)
-        batches = TileBatches(self.decoder, lambda: recovery.batch)
+        batches = TileBatches.of_decoder(self.decoder, lambda: recovery.batch)
         lean_window = functools.partial(batches.window, getattr(vae, window))
         with ExitStack() as stack:
             if self._sharded:

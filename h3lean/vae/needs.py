@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ..geometry import WINDOW_LATENTS, ceil_div
 from .recovery import Needs
 
-# Both hosts' defaults. They serve the estimate alone.
+# Both hosts' defaults. The hosts cut the tiles: here they serve estimates and the choice of code.
 TILE_PIXELS, OVERLAP_PIXELS = 256, 64
 WINDOW_FRAMES, FINISHED_FRAMES, SHARED_FRAMES = 28, 17, 5
 

@@ -1,9 +1,9 @@
-"""ComfyUI 0.33's video encoder, with its norms and padding fused. Later releases fuse them themselves."""
+"""ComfyUI's video encoder, with a still's tiles in batches, and the norms and padding of 0.33 fused."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,11 +14,27 @@ from torch import Tensor
 
 from ....backends.select import Platform
 from ....kernels.portable.padding import GROUPS, GroupNorm, norm_and_pad
+from ....vae.tiles import TileBatches
 from ...modules import is_patched, replaced
+
+# A still's tile is too small to keep a card busy. Four take less memory than one tile of a clip.
+STILL_BATCH = 4
+
+
+@contextmanager
+def batched_stills(model: Any, shape: Sequence[int]) -> Iterator[None]:
+    with ExitStack() as stack:
+        if type(model) is h3.MiniMaxH3VideoVAE and shape[2] == 1:
+            batches = TileBatches(model._encode_moments, (1, *[1 / model.vae_ratio] * 2), lambda: STILL_BATCH)
+            window = functools.partial(batches.window, model._adaptive_encode)
+            stack.enter_context(replaced(model, "_encode_moments", batches.tile))
+            stack.enter_context(replaced(model, "_adaptive_encode", window))
+        yield
 
 
 @contextmanager
 def fused_encoder(model: Any, platform: Platform) -> Iterator[None]:
+    """Later releases fuse it themselves."""
     with ExitStack() as stack:
         # Only cuDNN gains from channels that come last.
         if not (hasattr(h3, "_fused_norm_pad") or torch.version.hip or platform.why_no_triton_encoder()):

@@ -9,28 +9,32 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import comfy.model_management as management
+import torch
 from comfy.ldm.minimax.audio_vae import MiniMaxH3AudioVAE
 from torch import Tensor
 
 from ....backends.select import Platform
 from ....errors import NonFiniteError, UnsupportedError
-from ....geometry import VIDEO_CHANNELS
+from ....geometry import PIXELS_PER_LATENT, VIDEO_CHANNELS
 from ....parallel import cards
 from ....progress import shown_by
 from ....settings import Settings
 from ....units import MIB
 from ....vae.frames import Sink, TensorSink, delivery
 from ....vae.latents import require_latent
+from ....vae.needs import TILE_PIXELS
 from ....vae.recovery import Needs, Recovery
 from ....vae.sound import SOUND_WINDOW, in_windows
 from ...modules import replaced
 from ..checkpoints.rescue import rescued
 from ..display import show_on_running_node
+from ..subclasses import mixed_into
 from .decoder import Window, allowance, block_arguments, lean_decoder
-from .encoder import fused_encoder
+from .encoder import batched_stills, fused_encoder
 from .frame_buffer import frame_buffer
 from .latent_windows import decode_from_anywhere
 from .memory import VaeHost
+from .references import References
 from .system_memory import require_system_memory
 
 # The host's methods that can simply be called again: a window, and what finishes it.
@@ -55,10 +59,8 @@ def kind_of(vae: Any) -> str:
 def make_lean_vae(vae: Any, device: str = "default", kernels: str | None = None, devices: str | None = None) -> Any:
     """A copy that shares the weights, unless it is pinned to another card."""
     kind_of(vae)
-    lean = copy.copy(vae)
-    if not isinstance(lean, LeanVae):
-        lean.__class__ = _lean_class(vae.__class__)  # so that other nodes' copies of it stay lean
-    lean.kernels = kernels or lean.kernels
+    lean = mixed_into(copy.copy(vae), LeanVae)
+    lean.kernels, lean.references = kernels or lean.kernels, lean.references or References()
     card = management.resolve_gpu_device_option(device)
     if card is None and device != "default":
         raise UnsupportedError(f"device is {device!r}, but ComfyUI sees no such card. Use default.")
@@ -72,15 +74,10 @@ def make_lean_vae(vae: Any, device: str = "default", kernels: str | None = None,
     return lean
 
 
-@functools.cache
-def _lean_class(host_class: type) -> type:
-    return type(host_class.__name__, (LeanVae, host_class), {})
-
-
 class LeanVae:
     """Mixed in before the host's class, whose own retry repeats the failed call unchanged."""
 
-    kernels, devices = "auto", "disabled"
+    kernels, devices, references = "auto", "disabled", None
 
     def clone(self: Any) -> Any:
         """The host's own, in later releases, builds a stock VAE."""
@@ -94,13 +91,13 @@ class LeanVae:
             require_latent(samples_in, kind_of(self))
             if is_streaming(self) and management.is_device_cpu(self.output_device):
                 require_system_memory(model.decode_output_shape(samples_in.shape), self.vae_output_dtype())
-            with (
-                decoding(self, samples_in.shape, host_loads=True) as decode,
-                replaced(model, "decode", functools.partial(_into_tensor, decode)),
-            ):
+            with ExitStack() as stack:
+                if not (plain := _plain_decode(self, samples_in.shape)):
+                    decode = stack.enter_context(decoding(self, samples_in.shape, host_loads=True))
+                stack.enter_context(replaced(model, "decode", plain or functools.partial(_into_tensor, decode)))
                 decoded = super().decode(samples_in, *args, **kwargs)  # type: ignore[misc]
-            if kind_of(self) == "audio" and not decoded.isfinite().all():
-                raise NonFiniteError("The audio VAE produced NaN or infinity.")
+            if (plain or kind_of(self) == "audio") and not decoded.sum(dtype=torch.float32).isfinite():
+                raise NonFiniteError(f"The {kind_of(self)} VAE produced NaN or infinity.")
             return decoded
 
     def encode(self: Any, pixel_samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -109,15 +106,9 @@ class LeanVae:
             shape = (1, shape[1], shape[0], *shape[2:])
         if len(shape) != (5 if kind_of(self) == "video" else 3):
             raise UnsupportedError(f"H3's {kind_of(self)} VAE cannot encode this input. Connect the other VAE.")
-        model, needs = self.first_stage_model, Needs(int(self.memory_used_encode(shape, self.vae_dtype)))
-        with (
-            management.cuda_device_context(self.device),
-            shown_by(show_on_running_node),
-            _guarded(self, VaeHost(self, "encode"), needs, host_loads=True) as recovery,
-            fused_encoder(model, Platform(self.device, self.vae_dtype, self.kernels)),
-            replaced(model, "encode", recovery.guard(model.encode, making_room=True)),
-        ):
-            return super().encode(pixel_samples, *args, **kwargs)  # type: ignore[misc]
+        hosts = functools.partial(super().encode, pixel_samples, *args, **kwargs)  # type: ignore[misc]
+        encode = functools.partial(_encode, self, shape, hosts)
+        return encode() if args or kwargs else self.references.encode(self, pixel_samples, encode)
 
     # H3 tiles by itself, and ignores these sizes. The host's tiled calls only copy the whole clip once more.
     def decode_tiled(self, samples: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -125,6 +116,34 @@ class LeanVae:
 
     def encode_tiled(self, pixel_samples: Tensor, *_: Any, **__: Any) -> Tensor:
         return self.encode(pixel_samples)
+
+
+def _is_one_tile(vae: Any, shape: Sequence[int]) -> bool:
+    """With nothing to batch, the host's blocks are done before ours would be set up."""
+    return kind_of(vae) == "video" and max(shape[-2:]) * PIXELS_PER_LATENT <= TILE_PIXELS
+
+
+def _plain_decode(vae: Any, shape: Sequence[int]) -> Callable[..., Tensor] | None:
+    """The host's with nothing but recovery, for one tile that evicts nothing. It gives the same frames."""
+    if not _is_one_tile(vae, shape):
+        return None
+    host, needs = VaeHost(vae, "decode"), Needs(int(vae.memory_used_decode(shape, vae.vae_dtype)))
+    if not host.has_room(needs.fixed_bytes):
+        return None
+    return Recovery(host, needs, "The video decode").guard(vae.first_stage_model.decode)
+
+
+def _encode(vae: Any, shape: Sequence[int], host_encode: Callable[[], Tensor]) -> Tensor:
+    model, needs = vae.first_stage_model, Needs(int(vae.memory_used_encode(shape, vae.vae_dtype)))
+    with (
+        management.cuda_device_context(vae.device),
+        shown_by(show_on_running_node),
+        batched_stills(model, shape),
+        _guarded(vae, VaeHost(vae, "encode"), needs, host_loads=True) as recovery,
+        fused_encoder(model, Platform(vae.device, vae.vae_dtype, vae.kernels)),
+        replaced(model, "encode", recovery.guard(model.encode, making_room=True)),
+    ):
+        return host_encode()
 
 
 def is_streaming(vae: Any) -> bool:
@@ -141,7 +160,8 @@ def decoding(vae: Any, shape: Sequence[int], host_loads: bool = False) -> Iterat
     with management.cuda_device_context(vae.device), shown_by(show_on_running_node), ExitStack() as stack:
         trial = Recovery(host, Needs(TRIAL_BYTES), "Loading the VAE's kernels")
         shared = vae.devices != "disabled" and (vae.devices != "auto" or len(cards.visible()) > 1)
-        lean = trial.guard(lean_decoder, making_room=True)(model, vae.device, vae.vae_dtype, vae.kernels, shared)
+        describe = trial.guard(lean_decoder, making_room=True)
+        lean = None if _is_one_tile(vae, shape) else describe(model, vae.device, vae.vae_dtype, vae.kernels, shared)
         if lean:
             lean.spread(vae.devices, shape)
             needs = lean.needs(shape, allowance(model, shape))
