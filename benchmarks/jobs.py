@@ -1,8 +1,9 @@
-"""One whole job in a real ComfyUI server, from a first frame to a saved MP4, stock and lean, split by stage.
+"""One whole job in a real ComfyUI server, from a new prompt to a saved MP4, stock and lean, split by stage.
 
-    python -m benchmarks.jobs COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json [lora] SIZE:STEPS:ATTENTION ...
+    python -m benchmarks.jobs COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json [lora] SIZE:STEPS:ATTENTION[:references] ...
 
-ATTENTION is `default` or `int8`, on both sides. The models are the templates' INT8 files. There is no text encoder.
+ATTENTION is `default` or `int8`, on both sides. The models are the templates' INT8 files and nvfp4 text encoder.
+A job starts from a new first frame, or with `references` from three pictures and a video that an earlier prompt used.
 With `lora`, every job has a bypass LoRA. The server starts with an empty Triton cache.
 """
 
@@ -17,38 +18,44 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from h3lean.bench import synthetic
+from h3lean.bench.synthetic import Recipe
 from h3lean.cli.main import clip as parse_clip
 from h3lean.geometry import Clip
 
-from .comfy_server import BYPASS, RUNS, Graph, Patch, Server, lean, lora, serve
+from . import qwen
+from .comfy_server import BYPASS, RUNS, Graph, Patch, Server, lean, lora, serve, write_model
 from .full_size import write_models
 from .record import Results
 
-WARM_UP = "256x256x22:1"
+WARM_UP = "320x256x22:1"
+MODEL = "prompted"  # the full model, for the real text encoder's width
+PROMPT = " A red fox runs through deep snow at dawn." * 25
 
 
-def job(clip: Clip, steps: int, attention: str, ours: bool, loras: Sequence[Patch]) -> Graph:
+def job(clip: Clip, steps: int, attention: str, ours: bool, loras: Sequence[Patch], references: bool) -> Graph:
     graph = Graph()
     add = graph.add
     vae, audio_vae = (add("ProbeVAELoader", vae_name=f"{name}.safetensors") for name in ("int8", "audio"))
-    vae = add("H3LeanVAE", vae=vae, device="default") if ours else vae
+    encoder = add("CLIPLoader", clip_name="nvfp4.safetensors", type="minimax")
+    if ours:
+        vae, encoder = add("H3LeanVAE", vae=vae, device="default"), add("H3LeanTextEncoder", clip=encoder)
     size = {"width": clip.width, "height": clip.height}
-    picture = add("EmptyImage", **size, batch_size=1, color=next(RUNS))
-    prompted = add(
-        "MiniMaxH3ImageToVideo",
-        clip=add("ProbeCLIP"),
-        vae=vae,
-        prompt="",
-        **size,
-        length=clip.frames,
-        first_frame=picture,
-    )
+    inputs = {"clip": encoder, "vae": vae, "prompt": f"Take {next(RUNS):03}.{PROMPT}", **size, "length": clip.frames}
+    if references:
+        for index in range(3):
+            inputs[f"ref_images.ref_image_{index}"] = add("EmptyImage", **size, batch_size=1, color=index)
+        inputs["ref_videos.ref_video_0"] = add("EmptyImage", **size, batch_size=clip.frames, color=3)
+        prompted = add("MiniMaxH3ReferenceToVideo", **inputs, audio_vae=audio_vae, ref_image_size="match")
+    else:
+        picture = add("EmptyImage", **size, batch_size=1, color=next(RUNS))
+        prompted = add("MiniMaxH3ImageToVideo", **inputs, first_frame=picture)
     if ours:
         patches = lean(attention="int8" if attention == "int8" else "auto")
     else:
         patches = [("ModelAttentionBackend", {"attention": "comfy kitchen attention"})] if attention == "int8" else []
     latent = add("ProbeClock", samples=[prompted[0], 1])
-    samples = add("ProbeClock", samples=graph.sample("full", [*loras, *patches], latent, steps, conditioning=prompted))
+    samples = add("ProbeClock", samples=graph.sample(MODEL, [*loras, *patches], latent, steps, conditioning=prompted))
     if ours:
         video = add("H3LeanDecodeVideo", samples=samples, vae=vae, audio_vae=audio_vae)
     else:
@@ -72,18 +79,20 @@ def stages(server: Server, graph: Graph) -> dict[str, Any]:
 
 
 def main(comfyui: Path, base: Path, output: Path, jobs: list[str]) -> None:
-    files, loras = ["diffusion_models/full", "vae/int8", "vae/audio"], []
+    files, loras = ["vae/int8", "vae/audio"], []
     if "lora" in jobs:
         jobs.remove("lora")
         files.append("loras/full")
         loras = lora("full", BYPASS)
+    write_model(base, "text_encoders", "nvfp4", qwen.checkpoint(qwen.Sizes(), "nvfp4", "cuda"))
+    write_model(base, "diffusion_models", MODEL, synthetic.checkpoint(Recipe(text_width=qwen.Sizes.width), "cuda"))
     write_models(base, *files)
     results = Results(output)
     os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=base)
 
     def run(text: str, ours: bool) -> dict[str, Any]:
-        size, steps, attention = text.split(":")
-        return stages(server, job(parse_clip(size), int(steps), attention, ours, loras))
+        size, steps, attention, *references = text.split(":")
+        return stages(server, job(parse_clip(size), int(steps), attention, ours, loras, bool(references)))
 
     with serve(comfyui, base) as server:
         # Stock goes first and loads the models. Lean's first job then shows what compiling costs.
@@ -92,6 +101,8 @@ def main(comfyui: Path, base: Path, output: Path, jobs: list[str]) -> None:
         results["warm-up, lean, first with int8"] = run(f"{WARM_UP}:int8", True)
         for text in jobs:
             for name in ("stock", "lean"):
+                if name == "lean" and text.endswith("references"):  # stock encodes them again for every prompt
+                    results[f"{text}, lean, new references"] = run(text, True)
                 results[f"{text}, {name}"] = run(text, name == "lean")
 
 
