@@ -5,9 +5,9 @@ from __future__ import annotations
 from comfy_api.latest import ComfyExtension, io
 
 from ..resuming.prompts import announce_unfinished
-from . import checkpoints, decoding, films, replaced, sampling
+from . import checkpoints, decoding, films, replaced, sampling, text
 
-NODES = [*sampling.NODES, *decoding.NODES, *films.NODES, *checkpoints.NODES]
+NODES = [*sampling.NODES, *text.NODES, *decoding.NODES, *films.NODES, *checkpoints.NODES]
 
 
 class H3LeanExtension(ComfyExtension):
