@@ -6,8 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from ....files import openable, stamp
-from ....geometry import FPS
-from ....store import names, origin
+from ....store import glance, names, origin
 from . import latents
 from .graph import constant
 
@@ -29,10 +28,7 @@ def load(graph: Any, node_id: str, name: str, segment: int, expected_frames: int
     # Under --cache-none ComfyUI takes no fingerprints, and a checkpoint below must know which file this was.
     graph.get_node(node_id).setdefault("is_changed", [fingerprint(graph, node_id)])
     path, latent = latents.read(name, segment, expected_frames)
-    facts = ["sound alone"]
-    if latent.has_picture:
-        clip, sound = latent.clip, "silent" if latent.audio is None else "with sound"
-        facts = [f"{clip.width}x{clip.height}", f"{clip.frames} frames ({clip.frames / FPS:.1f} s)", sound]
+    facts = glance.in_words(latent.clip if latent.has_picture else None, latent.audio is not None)
     facts += [f"seed {seed!s:.20}" for seed in origin.seeds(latent.origin)[-1:]]
     facts.append(f"saved {datetime.fromtimestamp(openable(path).stat().st_mtime):%Y-%m-%d %H:%M}")
     return latents.to_host(latent), f"Loaded {latents.name_of(path)}\n{', '.join(facts)}"

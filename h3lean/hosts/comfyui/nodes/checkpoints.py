@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import logging
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from comfy_api.latest import io, ui
+from aiohttp import web
+from comfy_api.latest import io
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
@@ -14,6 +15,7 @@ from ....errors import CheckpointError
 from ....store import names
 from ..checkpoints import named_files
 from ..checkpoints.graph import CHECKPOINT, running_graph
+from ..display import show_on_running_node, shown_result
 
 
 def _file_inputs(prefix_tooltip: str) -> list[Any]:
@@ -40,15 +42,6 @@ def _check_prefix(prefix: Any, check: Callable[[str], Any]) -> bool | str:
 
 def _running() -> tuple[Any, str]:
     return running_graph(), get_executing_context().node_id
-
-
-def _report(text: str) -> Any:
-    from ..display import show_on_running_node
-
-    graph, node_id = _running()
-    logging.getLogger("h3lean").info("h3lean: node %s: %s", graph.get_display_node_id(node_id), text)
-    show_on_running_node(text)
-    return ui.PreviewText(text)
 
 
 class H3LeanSaveLatent(io.ComfyNode):
@@ -106,7 +99,7 @@ class H3LeanSaveLatent(io.ComfyNode):
         from ..checkpoints import saving
 
         text = saving.save(*_running(), samples, filename_prefix, segment_index, frames, myang_name)
-        return io.NodeOutput(samples, ui=_report(text))
+        return io.NodeOutput(samples, ui=shown_result(text))
 
 
 class H3LeanLoadLatent(io.ComfyNode):
@@ -151,7 +144,7 @@ class H3LeanLoadLatent(io.ComfyNode):
         from ..checkpoints import loading
 
         samples, text = loading.load(*_running(), filename_prefix, segment_index, expected_frames)
-        return io.NodeOutput(samples, ui=_report(text))
+        return io.NodeOutput(samples, ui=shown_result(text))
 
 
 class H3LeanCheckpoint(io.ComfyNode):
@@ -190,7 +183,7 @@ class H3LeanCheckpoint(io.ComfyNode):
                     default=cls.DEFAULT_GIB,
                     min=0.0,
                     max=100_000.0,
-                    step=0.25,
+                    step=0.01,
                     optional=True,
                     advanced=True,
                     tooltip="The size of the cache that all checkpoints share. What was used longest ago goes first. "
@@ -209,7 +202,6 @@ class H3LeanCheckpoint(io.ComfyNode):
     @classmethod
     async def check_lazy_status(cls, take: int = 1, trust_other_packs: bool = False, **_: Any) -> list[str]:
         from ..checkpoints import checkpoint
-        from ..display import show_on_running_node
 
         decision = await checkpoint.decide(*_running(), take, trust_other_packs)
         if decision.stored is not None or decision.copies:
@@ -227,7 +219,7 @@ class H3LeanCheckpoint(io.ComfyNode):
         if copies := (await checkpoint.decide(graph, node_id, take, trust_other_packs)).copies:
             return io.NodeOutput([list(copies)[-1], 0], expand=copies)
         value, text = await checkpoint.finish(graph, node_id, value, limit_gib)
-        return io.NodeOutput(value, ui=_report(text))
+        return io.NodeOutput(value, ui=shown_result(text))
 
 
 def watch_prompts() -> None:
@@ -242,6 +234,13 @@ def watch_prompts() -> None:
         return request
 
     PromptServer.instance.add_on_prompt_handler(on_prompt)
+    PromptServer.instance.routes.get("/h3lean/latents")(_saved_latents)
+
+
+async def _saved_latents(_: web.Request) -> web.Response:
+    from ..checkpoints import picker
+
+    return web.json_response(await asyncio.to_thread(picker.saved_latents))
 
 
 NODES = [H3LeanSaveLatent, H3LeanLoadLatent, H3LeanCheckpoint]
