@@ -42,13 +42,14 @@ class Frontend:
 
     def build(self, *nodes):
         """A new workflow. Each node's `links` are the places, among `nodes`, of what feeds its inputs."""
-        self.open({"nodes": [], "links": [], "version": 0.4, "last_node_id": 0, "last_link_id": 0})
+        view = {"ds": {"scale": 1, "offset": [0, 0]}}
+        self.open({"nodes": [], "links": [], "version": 0.4, "last_node_id": 0, "last_link_id": 0, "extra": view})
         self.page.evaluate(
             """nodes => {
                 const made = nodes.map(({type}) => LiteGraph.createNode(type))
                 nodes.forEach(({widgets = {}, links = []}, place) => {
                     const node = made[place]
-                    node.pos = app.clientPosToCanvasPos([150 + 450 * place, 250])
+                    node.pos = [150 + 450 * place, 250]
                     app.graph.add(node)
                     node.widgets?.forEach(widget => widget.value = widgets[widget.name] ?? widget.value)
                     links.forEach((source, slot) => made[source].connect(0, node, slot))
@@ -56,6 +57,18 @@ class Frontend:
             }""",
             nodes,
         )
+
+    def click_widget(self, kind, name):
+        x, y = self.page.evaluate(
+            """([kind, name]) => {
+                app.canvas.draw(true, true)
+                const [node] = app.graph.findNodesByType(kind)
+                const {y} = node.widgets.find(widget => widget.name === name)
+                return app.canvasPosToClientPos([node.pos[0] + node.size[0] / 2, node.pos[1] + y + 10])
+            }""",
+            [kind, name],
+        )
+        self.page.mouse.click(x, y)
 
     def tab(self):
         return self.page.evaluate("app.extensionManager.workflow.activeWorkflow.filename")

@@ -27,9 +27,9 @@ function recipe(prompt, id) {
   return JSON.stringify([...ids].map((each) => [each, prompt[each]?.class_type, prompt[each]?.inputs]));
 }
 
-function add(run, { node, author, ran, text }) {
+function add(run, { node, author, ran, text, state }) {
   const others = run.notes.filter((each) => each.node !== node || each.author !== author);
-  run.notes = [...others, { node, author, ran, text, type: run.prompt[node]?.class_type }];
+  run.notes = [...others, { node, author, ran, text, state, type: run.prompt[node]?.class_type }];
   made.set(recipe(run.prompt, author), run.notes.filter((each) => each.author === author));
 }
 
@@ -50,7 +50,7 @@ function stop(run, { executed = [] }) {
 function addResent(run, { node, output }) {
   const kind = LiteGraph.registered_node_types[run.prompt[node]?.class_type];
   if (output?.text && kind?.nodeData.python_module === ours() && !run.notes.some((each) => each.node === node)) {
-    add(run, { node, author: node, ran: node, text: output.text.join("\n") });
+    add(run, { node, author: node, text: output.text.join("\n"), state: "reused" });
   }
 }
 

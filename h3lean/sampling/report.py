@@ -13,6 +13,7 @@ from ..plan import Plan, peak_bytes
 from ..units import GIB
 from .job import Job
 from .moment import Moment
+from .tips import tip
 
 
 class Record:
@@ -63,26 +64,32 @@ class Record:
         skips = [f"the step cache skipped steps {_runs(self.skipped)}"] if self.skipped else []
         return "; ".join([*_in_brief(self._facts), *skips, *self.notes])
 
-    def lines(self, weights: str, patches: Iterable[str]) -> Iterator[str]:
+    def lines(self, card: str, weights: str, patches: Iterable[str], versions: str) -> Iterator[str]:
+        """What an artist acts on comes first."""
         facts, computed = self._facts, self._computed
         time = f", {statistics.median(computed.values()):.2f} s a step" if computed else ""
         yield f"{facts['size']}: {count(self._steps, 'step')}{time}"
+        if "tip" in facts:
+            yield f"Tip: {facts['tip']}"
+        yield from (f"Note: {note}" for note in self.notes)
+        if self.repeats:
+            yield f"Note: memory ran out {count(range(self.repeats), 'time')}, and the step was tried again"
         if self.replayed:
             yield f"Resumed: {count(self.replayed, 'step')} read from disk: {_runs(self.replayed)}"
+        yield f"Card: {card}"
+        yield f"Model: {weights}"
         yield f"Activations: {facts['activations']}"
-        yield f"Weights: {weights}"
-        yield "Plan: " + "; ".join(facts[name] for name in ("heads", "chunks", "rounding") if name in facts)
         kernels = [f"{name} in {count(steps, 'step')}" for name, steps in self.attention_steps.items()]
         yield f"Attention: {'; '.join(kernels) or 'none ran'}"
-        yield f"Linear layers: {facts['linears']}"
         if self.skipped:
             yield f"Step cache: skipped the later blocks in {count(self.skipped, 'step')}: {_runs(self.skipped)}"
         if served := self._steps - self.skipped - self.replayed - computed.keys():
             yield f"Other patch: another node answered {count(served, 'step')} without running the model"
         yield from (f"Other patch: {patch}" for patch in patches)
-        if self.repeats:
-            yield f"Note: memory ran out, and {count(range(self.repeats), 'forward')} had to be repeated"
-        yield from (f"Note: {note}" for note in self.notes)
+        yield "For bug reports:"
+        yield "Plan: " + "; ".join(facts[name] for name in ("heads", "chunks", "tokens", "rounding") if name in facts)
+        yield f"Linear layers: {facts['linears']}"
+        yield f"Versions: {versions}"
 
 
 def summary(job: Job, plan: Plan) -> str:
@@ -98,17 +105,18 @@ def _number(moment: Moment) -> float:
 
 
 def _in_brief(facts: dict[str, str]) -> list[str]:
-    return [text for name, text in facts.items() if name not in ("size", "activations")]
+    return [text for name, text in facts.items() if name not in ("size", "tokens", "activations", "tip")]
 
 
 def _facts(job: Job, plan: Plan) -> dict[str, str]:
-    work, activations = job.workload, f"{plan.peak_bytes / GIB:.2f} GiB planned"
+    work, activations = job.workload, f"{plan.peak_bytes / GIB:.2f} GiB of working memory, besides the model"
     if work.guests:
         theirs = peak_bytes(work, plan) - peak_bytes(replace(work, guests=()), plan)
         names = " and ".join(guest.name for guest in work.guests)
-        activations += f", of which removing {names} would save about {theirs / GIB:.2f}"
+        activations += f"; removing {names} would save about {theirs / GIB:.2f}"
     facts = {
-        "size": f"{job.tokens:,} tokens, {job.request.clip}",
+        "size": str(job.request.clip),
+        "tokens": f"{job.tokens:,} tokens in all",
         "activations": activations,
         "memory": f"{job.tokens:,} tokens in {plan.peak_bytes / GIB:.2f} GiB of activations",
         "heads": plan.describe_heads(work.widths.heads),
@@ -116,6 +124,8 @@ def _facts(job: Job, plan: Plan) -> dict[str, str]:
         "attention": "attention " + " and ".join(sorted({attention.name for attention in job.attentions})),
         "linears": job.backends.describe(job.layers),
     }
+    if advice := tip(job.backends.platform, job.attentions, job.tokens):
+        facts["tip"] = advice
     if plan.compact and len(work.compact_forms) > 1:
         facts["rounding"] = (
             "attention output held as INT8 to save memory, so results differ slightly from a roomier run"

@@ -10,9 +10,11 @@ from browser import browsing
 from installed import EXAMPLES, REPOSITORY
 from support import error, frames_of
 
+import h3lean
+
 SMALL = {"width": 256, "height": 256, "length": 39, "steps": 3, "min_tokens": 0}
-MODEL_NODES = {"sparse_attention": "H3LeanSparse", "several_gpus": "H3LeanMultiGPU"}
-DRAFTS, FILM = ["draft_then_refine", "draft_then_learned_upscale"], "film_in_three_shots"
+MODEL_NODES = {"H3 long clip with sparse attention": "H3LeanSparse", "H3 on several GPUs": "H3LeanMultiGPU"}
+DRAFTS, FILM = ["H3 draft then refine", "H3 draft then learned upscale"], "H3 film in three shots"
 TINY = {"width": 64, "height": 64, "length": 39, "steps": 1}
 REPORT, STAR7 = "h3lean_text", "MiniMaxH3ActivationChunkStar7"
 
@@ -43,13 +45,15 @@ def videos(frontend):
 
 def test_the_examples_are_offered_as_templates(frontend):
     assert sorted(frontend.server.request("/workflow_templates")["h3lean"]) == [path.stem for path in EXAMPLES]
-    for path in EXAMPLES:
-        assert frontend.page.request.get(f"{frontend.server.url}/api/workflow_templates/h3lean/{path.stem}.jpg").ok
+    folder = f"{frontend.server.url}/api/workflow_templates/h3lean"
+    thumbnails = {frontend.page.request.get(f"{folder}/{path.stem}.jpg").body() for path in EXAMPLES}
+    assert sum(each.startswith(b"\xff\xd8") for each in thumbnails) == len(EXAMPLES)
+    assert [path.stem for path in EXAMPLES if "_" in path.stem] == []  # the frontend has no other title for them
 
 
 @pytest.mark.parametrize("name", [path.stem for path in EXAMPLES if path.stem not in (*DRAFTS, FILM)])
 def test_an_example_runs_and_shows_its_report_and_progress(frontend, name):
-    if name == "fasth3_8_steps" and "BlockSparseAttention" not in frontend.server.request("/object_info"):
+    if name == "FastH3 in 8 steps" and "BlockSparseAttention" not in frontend.server.request("/object_info"):
         pytest.skip("this ComfyUI does not load FastH3's gate")
     before, workflow = videos(frontend), example(name)
     frontend.open(workflow)
@@ -57,17 +61,18 @@ def test_an_example_runs_and_shows_its_report_and_progress(frontend, name):
     frontend.set_everywhere(**SMALL, attention="auto")  # int8 needs a GPU
     assert frontend.run() >= {"SamplerCustomAdvanced", "H3LeanDecodeVideo"}
 
+    frontend.shown("39 frames").first.wait_for()
     report = frontend.widgets(MODEL_NODES.get(name, "H3LeanModel"))[REPORT]
     assert "256x256x39: 3 steps" in report
-    assert ("sol at 15%" in report) == (name == "sparse_attention")
-    assert ("vsa at 10%" in report) == (name == "fasth3_8_steps")
+    assert ("sol at 15%" in report) == (name == "H3 long clip with sparse attention")
+    assert ("vsa at 10%" in report) == (name == "FastH3 in 8 steps")
     frontend.shown("s a step").wait_for()
     saves = sum(node["type"] == "SaveVideo" for node in workflow["nodes"])
     assert [frames_of(path).shape for path in videos(frontend) - before] == [(39, 256, 256, 3)] * saves
 
 
 def open_tiny(frontend, seed):
-    frontend.open(example("image_to_video"))
+    frontend.open(example("H3 image to video"))
     frontend.set_everywhere(**TINY, noise_seed=seed)
 
 
@@ -132,6 +137,35 @@ def test_compare_and_barrier_show_their_results(frontend):
     frontend.shown("video differs").wait_for()
 
 
+def test_a_saved_latent_is_picked_from_a_list_and_described(frontend):
+    output = frontend.server.log.parent / "output"
+    h3lean.save_latent(output / "镜头 & <b>" / "take.h3latent", torch.ones(1, 24, 2, 4, 6), segment=7)
+    h3lean.save_latent(output / "newer.h3latent", torch.ones(1, 24, 7, 2, 2))
+    (output / "other.safetensors").write_bytes(b"no latent")
+    frontend.build({"type": "H3LeanLoadLatent"}, {"type": "H3LeanSaveLatent", "links": [0]})
+    frontend.click_widget("H3LeanLoadLatent", "choose")
+    rows = frontend.page.locator("dialog button")
+    rows.first.wait_for()
+    assert re.match(r"newer.h3latent\n32x32, 22 frames \(0.9 s\), silent, \w+ \d+, \d{4}", rows.first.inner_text())
+    assert "other" not in str(rows.all_inner_texts())
+    frontend.page.keyboard.type("96x64")
+    rows.locator("visible=true").click()
+
+    saved = frontend.page.evaluate("app.graph.findNodesByType('H3LeanLoadLatent')[0].serialize().widgets_values")
+    assert saved == ["镜头 & <b>/take.h3latent", 1, 0]
+    frontend.run()
+    frontend.shown("Loaded 镜头 & <b>/take.h3latent 96x64, 5 frames").wait_for()
+
+
+@pytest.mark.parametrize("typed", [0.25, 0.02])
+def test_a_budget_is_kept_as_typed(frontend, typed):
+    frontend.build({"type": "H3LeanModel"})
+    frontend.click_widget("H3LeanModel", "budget_gib")
+    frontend.page.locator(".graphdialog input").fill(str(typed))
+    frontend.page.keyboard.press("Enter")
+    assert frontend.widgets("H3LeanModel")["budget_gib"] == typed
+
+
 def sound_of(path):
     with av.open(str(path)) as container:
         return torch.cat([torch.from_numpy(frame.to_ndarray()) for frame in container.decode(audio=0)], 1)
@@ -178,6 +212,7 @@ def test_a_film_resumes_at_the_first_shot_that_changed(frontend):
     frontend.set_everywhere(**TINY)
     [first], log = run_afresh(frontend)
     assert (len(frames_of(first)), sampled(log)) == (39 + 17 + 17, 3)
+    frontend.shown(re.compile(r"\[Shot 1\].*\[Shot 2\].*\[Shot 3\]", re.S)).wait_for()
 
     frontend.set_on("Shot 2", "noise", noise_seed=7)
     [changed], log = run_afresh(frontend)
@@ -187,12 +222,14 @@ def test_a_film_resumes_at_the_first_shot_that_changed(frontend):
     frontend.set_on("Shot 2", "noise", noise_seed=2)
     [back], log = run_afresh(frontend)
     assert sampled(log) == 0
+    assert frontend.widgets("H3LeanCheckpoint")[REPORT] == "Read from disk."
+    assert REPORT not in frontend.widgets("H3LeanModel")
     assert torch.equal(frames_of(back), frames_of(first))
 
 
 def with_node(node_id, values, **more):
     """An example with that node in the place of ours."""
-    workflow = example("image_to_video")
+    workflow = example("H3 image to video")
     node = next(node for node in workflow["nodes"] if node["type"] == "H3LeanModel")
     node.update(type=node_id, widgets_values=values, properties={}, **more)
     return workflow
@@ -248,7 +285,7 @@ def test_the_other_packs_values_open_in_their_widgets(frontend, node_id, widgets
 )
 def test_a_node_and_its_help_are_in_the_users_language(frontend, language, title, sentence):
     frontend.start(language)
-    frontend.open(example("image_to_video"))
+    frontend.open(example("H3 image to video"))
     assert frontend.show_help("H3LeanModel") == title
     frontend.page.get_by_text(sentence).wait_for()
 

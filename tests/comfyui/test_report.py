@@ -23,11 +23,19 @@ def test_one_report_a_run_with_activations_apart_from_weights(model, reports):
     sample(patched, steps=3)
     sample(patched, steps=1)
     first, second = reports()
-    assert re.search(rf"324 tokens, {CLIP}: 3 steps, \d+\.\d\d s a step", first)
-    assert re.search(r"Activations: 0\.\d\d GiB.*\n  Weights: \S+ of \S+ GiB cached", first)
-    assert re.search(r"Plan: 1 x 4 heads.*\n  Attention: exact .* in 3 steps\n  Linear layers: library kernels", first)
+    assert re.search(rf"{CLIP}: 3 steps, \d+\.\d\d s a step", first)
+    assert re.search(r"Card: \w.*\n  Model: \S+ of \S+ GiB is on the card.*\n  Activations: 0\.\d\d GiB", first)
+    assert re.search(r"Attention: exact .* in 3 steps", first)
+    assert re.search(r"Plan: 1 x 4 heads.*324 tokens in all\n  Linear layers: library kernels", first)
+    assert re.search(rf"Versions: h3lean \d.*, ComfyUI \d.*, torch {re.escape(torch.__version__)}, comfy-k", first)
     assert "1 step," in second
     assert "Other patch" not in first
+
+
+def test_a_tip_follows_the_first_line(model, reports, monkeypatch):
+    monkeypatch.setattr("h3lean.sampling.report.tip", lambda *_: "set this")
+    sample(lean(model))
+    assert reports()[0].splitlines()[2] == "  Tip: set this"
 
 
 def test_only_kernels_that_ran_are_named(model, reports):
@@ -79,7 +87,7 @@ def test_a_repeat_is_reported_and_so_is_a_run_that_fails(model, reports):
     patched.set_model_patch_replace(patch, "dit", "double_block", 0)
     with pytest.raises(ValueError):
         sample(patched, steps=4)
-    assert re.search("2 steps.*memory ran out, and 1 forward had to be repeated", reports()[0], re.S)
+    assert re.search("2 steps.*memory ran out 1 time, and the step was tried again", reports()[0], re.S)
 
 
 def test_an_override_is_not_called_idle_where_another_patch_may_have_run_it(model, reports):

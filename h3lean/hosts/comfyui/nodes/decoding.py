@@ -8,6 +8,7 @@ import comfy.model_management
 from comfy_api.latest import io
 
 from ....settings import CHOICES
+from ..display import shown_result
 
 
 def device_options() -> list[str]:
@@ -74,7 +75,7 @@ class H3LeanVAE(io.ComfyNode):
                     options=list(CHOICES["kernels"]),
                     default="auto",
                     tooltip="auto uses our kernels on an H100 or H200. kitchen uses the libraries', as every other "
-                    "card does. no_triton also leaves out our Triton glue.",
+                    "card does. no_triton also runs without Triton: choose it if Triton gives errors.",
                     advanced=True,
                     optional=True,
                 ),
@@ -114,7 +115,6 @@ class H3LeanBarrier(io.ComfyNode):
     @classmethod
     def execute(cls, av_latent: dict[str, Any]) -> io.NodeOutput:
         from ..decoding.barrier import release_all
-        from ..display import shown_result
 
         return io.NodeOutput(av_latent, ui=shown_result(release_all()))
 

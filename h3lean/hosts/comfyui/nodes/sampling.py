@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
-from comfy_api.latest import io, ui
+from comfy_api.latest import io
 
 from ....settings import CHOICES, STEP_CACHE_THRESHOLD, Settings, Sparse
+from ..display import shown_result
 
 
 def _choice(name: str, tooltip: str, **options: Any) -> Any:
@@ -40,14 +40,14 @@ class H3LeanModel(io.ComfyNode):
                 ),
                 _choice(
                     "precision",
-                    "auto computes in the model's own type. fp16 is for cards without bf16, such as RTX 20: float16 "
-                    "products around a float32 residual, scaled so that nothing overflows.",
+                    "On RTX 20, choose fp16: it is much faster there, and guarded against overflow. "
+                    "On newer cards, leave it on auto.",
                     **advanced,
                 ),
                 _choice(
                     "kernels",
                     "auto uses our INT8 kernels on an H100 or H200. kitchen uses comfy-kitchen's, as every other card "
-                    "does. no_triton also leaves out our Triton glue.",
+                    "does. no_triton also runs without Triton: choose it if Triton gives errors.",
                     **advanced,
                 ),
                 io.Float.Input(
@@ -55,8 +55,8 @@ class H3LeanModel(io.ComfyNode):
                     default=0.0,
                     min=0.0,
                     max=1024.0,
-                    step=0.25,
-                    tooltip="The most GPU memory for activations, in GiB. 0 allows whatever is free.",
+                    step=0.01,  # the frontend rounds to the decimals of the step
+                    tooltip="The most GPU memory to work in, in GiB, besides the model. 0 allows whatever is free.",
                     **advanced,
                 ),
                 io.Int.Input(
@@ -230,7 +230,7 @@ class H3LeanCompare(io.ComfyNode):
                 io.Latent.Input("reference", tooltip="The sample with dense, exact attention."),
                 io.Latent.Input("samples", tooltip="The same prompt, seed and steps in the mode to judge."),
             ],
-            outputs=[io.String.Output(tooltip="The comparison as text. It is also written to the console.")],
+            outputs=[io.String.Output(tooltip="The comparison as text. It is also shown on the node.")],
         )
 
     @classmethod
@@ -238,8 +238,7 @@ class H3LeanCompare(io.ComfyNode):
         from ....compare import describe_difference
 
         text = describe_difference(samples["samples"].unbind(), reference["samples"].unbind())
-        logging.getLogger("h3lean").info("h3lean: %s", text)
-        return io.NodeOutput(text, ui=ui.PreviewText(text))
+        return io.NodeOutput(text, ui=shown_result(text))
 
 
 NODES = [H3LeanModel, H3LeanSparse, H3LeanStepCache, H3LeanMultiGPU, H3LeanCompare]
