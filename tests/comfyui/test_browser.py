@@ -11,6 +11,7 @@ from installed import EXAMPLES, REPOSITORY
 from support import error, frames_of
 
 import h3lean
+from benchmarks.workflows import BYPASSED
 
 SMALL = {"width": 256, "height": 256, "length": 39, "steps": 3, "min_tokens": 0}
 MODEL_NODES = {"H3 long clip with sparse attention": "H3LeanSparse", "H3 on several GPUs": "H3LeanMultiGPU"}
@@ -36,7 +37,12 @@ def frontend(session, tmp_path):
 
 
 def example(name):
-    return json.loads((REPOSITORY / "example_workflows" / f"{name}.json").read_text(encoding="utf-8"))
+    """With H3 Lean Text Encoder bypassed, since it refuses the noise that stands in for the encoder here."""
+    workflow = json.loads((REPOSITORY / "example_workflows" / f"{name}.json").read_text(encoding="utf-8"))
+    [encoder] = [node for node in workflow["nodes"] if node["type"] == "H3LeanTextEncoder"]
+    assert {source for _, source, *_, kind in workflow["links"] if kind == "CLIP"} > {encoder["id"]}
+    encoder["mode"] = BYPASSED
+    return workflow
 
 
 def videos(frontend):
@@ -185,7 +191,7 @@ def test_a_draft_is_refined_with_its_own_sound_and_made_once(frontend, name):
     workflow = example(name)
     learned = [node for node in workflow["nodes"] if "LatentUpscale" in node["type"]]
     for node in learned:
-        node["mode"] = 4  # bypassed, for there is no miniature of that model
+        node["mode"] = BYPASSED  # there is no miniature of that model
     frontend.open(workflow)
     if frontend.missing_nodes() == ["MiniMaxH3LatentUpscaleWithModel"]:
         frontend.page.keyboard.press("Escape")
