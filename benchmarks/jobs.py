@@ -1,10 +1,11 @@
 """One whole job in a real ComfyUI server, from a new prompt to a saved MP4, stock and lean, split by stage.
 
-    python -m benchmarks.jobs COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json [lora] SIZE:STEPS:ATTENTION[:references] ...
+    python -m benchmarks.jobs COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json [OPTION ...] JOB ...
 
-ATTENTION is `default` or `int8`, on both sides. The models are the templates' INT8 files and nvfp4 text encoder.
-A job starts from a new first frame, or with `references` from three pictures and a video that an earlier prompt used.
-With `lora`, every job has a bypass LoRA. The server starts with an empty Triton cache.
+A job is SIZE:STEPS:ATTENTION, where ATTENTION is `default` or `int8`, on both sides. It starts from a new first frame.
+With `:references` at its end, it starts from three pictures and a video that an earlier prompt has used.
+The option `lora` gives every job a bypass LoRA, `merged` a merged one, and `small` holds the card to 12 GiB.
+The models are the templates' INT8 files and nvfp4 text encoder. The server starts with an empty Triton cache.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from h3lean.geometry import Clip
 from . import qwen
 from .comfy_server import BYPASS, RUNS, Graph, Patch, Server, lean, lora, serve, write_model
 from .full_size import write_models
-from .record import Results
+from .record import Card, Results
 
 WARM_UP = "320x256x22:1"
 MODEL = "prompted"  # the full model, for the real text encoder's width
@@ -78,15 +79,14 @@ def stages(server: Server, graph: Graph) -> dict[str, Any]:
     return {name: round(value, 2) for name, value in seconds.items()}
 
 
-def main(comfyui: Path, base: Path, output: Path, jobs: list[str]) -> None:
-    files, loras = ["vae/int8", "vae/audio"], []
-    if "lora" in jobs:
-        jobs.remove("lora")
-        files.append("loras/full")
-        loras = lora("full", BYPASS)
+def main(comfyui: Path, base: Path, output: Path, words: list[str]) -> None:
+    jobs = [word for word in words if word not in ("lora", "merged", "small")]
+    loras = lora("full", BYPASS) * ("lora" in words) + lora("full") * ("merged" in words)
     write_model(base, "text_encoders", "nvfp4", qwen.checkpoint(qwen.Sizes(), "nvfp4", "cuda"))
     write_model(base, "diffusion_models", MODEL, synthetic.checkpoint(Recipe(text_width=qwen.Sizes.width), "cuda"))
-    write_models(base, *files)
+    write_models(base, "vae/int8", "vae/audio", *["loras/full"] * bool(loras))
+    card = Card()
+    card.leave(12 if "small" in words else None)
     results = Results(output)
     os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=base)
 
