@@ -98,7 +98,7 @@ def text_encoder(half: bool, miniature: bool) -> Rows:
 
     def compared(pictures: list[tuple[int, int]], label: str = "") -> Rows:
         """Lean runs twice. The second prompt is longer by a word, as after an edit, and stock gets that one."""
-        images = [noise(1, height // shrink, width // shrink, 3) for height, width in pictures]
+        images = [qwen.picture(height // shrink, width // shrink, next(SEEDS)) for height, width in pictures]
         first = encode(lean, stock.tokenize(PROMPT, images=images))[1]
         tokens = stock.tokenize(f"{PROMPT} Slowly", images=images)
         ours, seconds, peak = encode(lean, tokens)

@@ -108,7 +108,8 @@ def checkpoint(sizes: Sizes, weights: str, device: torch.device | str = "cpu") -
         for name in ("norm1", "norm2"):
             add(f"blocks.{index}.{name}", normal(width, mean=1, std=0.1))
     last = f"visual.blocks.{sizes.vision_blocks - 1}.mlp"
-    stored[f"{last}.linear_fc1.weight"][0] *= 2000
+    stored["visual.patch_embed.proj.weight"][0] = 0.04  # a white patch fills the first channel, and becomes loud
+    stored[f"{last}.linear_fc1.weight"][0, 0], stored[f"{last}.linear_fc1.bias"][0] = 2000, -12000
     stored[f"{last}.linear_fc2.weight"][0, 0] = 100
     for name in ("merger", *(f"deepstack_merger_list.{index}" for index in range(len(sizes.features_after)))):
         add(f"{name}.norm", normal(width if name == "merger" else 4 * width, mean=1, std=0.1))
@@ -116,6 +117,13 @@ def checkpoint(sizes: Sizes, weights: str, device: torch.device | str = "cpu") -
         add(f"{name}.linear_fc2", matrix(sizes.width, 4 * width))
     stored["visual.merger.linear_fc2.weight"][0] = stored["visual.merger.linear_fc2.bias"][0] = 0
     return stored
+
+
+def picture(height: int, width: int, seed: int = 0) -> Tensor:
+    """Noise, with one white patch."""
+    pixels = torch.rand(1, height, width, 3, generator=torch.Generator().manual_seed(seed))
+    pixels[:, :16, :16] = 1
+    return pixels
 
 
 def _stored(name: str, weight: Tensor, weights: str) -> dict[str, Tensor]:
@@ -186,7 +194,9 @@ def _floats(clip: Any, device: torch.device, dtype: torch.dtype) -> dict[str, Te
             floats |= {f"{key}.weight": floats[earlier]} if earlier in floats else {}
             continue
         if getattr(module, "weight", None) is not None:
-            weight = module.weight.to(device).to(torch.float32).dequantize()
+            # The host defines a quantised table's rows as bf16.
+            weight = module.weight.to(device)
+            weight = (weight if "embed_tokens" in name else weight.to(torch.float32)).dequantize().float()
             scale = getattr(module, "pre_quant_scale", None)
             floats[f"{key}.weight"] = (weight if scale is None else weight * scale.to(device)).to(dtype)
         if getattr(module, "bias", None) is not None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import randn
 
-from benchmarks.qwen import MINIATURE, checkpoint, in_transformers, load_clip, token_error
+from benchmarks.qwen import MINIATURE, checkpoint, in_transformers, load_clip, picture, token_error
 from h3lean import DoesNotFitError, NonFiniteError, UnsupportedError
 from h3lean.bench.measure import Allocations
 from h3lean.text import blocks
@@ -15,9 +15,16 @@ PROMPT = "A red fox runs through snow at dawn, 一只狐狸, and the camera foll
 LAYER = "qwen3vl_32b.transformer.model.layers.1"
 
 
+def comparable(weights):
+    """Without the grid of places, which stock stretches in bf16."""
+    stored = checkpoint(MINIATURE, weights)
+    stored["visual.pos_embed.weight"].zero_()
+    return stored
+
+
 @pytest.fixture(scope="module")
 def loaded():
-    return functools.cache(lambda weights: load_clip(checkpoint(MINIATURE, weights), MINIATURE))
+    return functools.cache(lambda weights: load_clip(comparable(weights), MINIATURE))
 
 
 @pytest.fixture
@@ -57,8 +64,8 @@ def qwen(clip):
 
 
 def with_references(clip):
-    picture, video = randn(1, 160, 224, 3).sigmoid().cpu(), randn(3, 64, 96, 3, seed=1).sigmoid().cpu()
-    items = [{"type": "image", "data": picture}, {"type": "audio"}, {"type": "video", "data": video}]
+    video = randn(3, 64, 96, 3, seed=1).sigmoid().cpu()
+    items = [{"type": "image", "data": picture(160, 224)}, {"type": "audio"}, {"type": "video", "data": video}]
     return clip.tokenize(PROMPT, minimax_ref_items=items)
 
 
@@ -91,21 +98,23 @@ def test_float32_equals_stock(loaded, weights):
 
 @pytest.mark.usefixtures("in_float16", "small_chunks")
 @pytest.mark.parametrize("weights", ["nvfp4", "int8", "bf16"])
-def test_float16_is_closer_to_transformers_float32_than_its_bfloat16(loaded, weights, caplog):
-    clip = loaded(weights)
+def test_float16_is_closer_to_transformers_float32_than_its_bfloat16(weights, caplog, monkeypatch):
+    clip = load_clip(checkpoint(MINIATURE, weights), MINIATURE)
     tokens = with_references(clip)
     exact, rough = (in_transformers(clip, MINIATURE, tokens, each) for each in (torch.float32, torch.bfloat16))
-    actual, stock = encode(lean(clip), tokens), encode(clip, tokens)
-    assert exact.abs().max() > torch.finfo(torch.float16).max
-    assert token_error(actual, exact) < token_error(rough, exact) / 2
-    assert 1e-4 < token_error(actual, stock) < token_error(rough, exact) / 5
+    seen = []
+    qwen(clip).visual.merger.norm.register_forward_pre_hook(lambda _, rows: seen.append(rows[0].max()))
+    assert 1e-4 < token_error(encode(lean(clip), tokens), exact) < token_error(rough, exact) / 5
+    monkeypatch.setattr("h3lean.hosts.comfyui.text.clip.compute_dtype", lambda _: torch.float32)
+    assert token_error(encode(lean(clip), tokens), exact) < 2e-5
+    assert min(exact.max(), max(seen)) > torch.finfo(torch.float16).max
     assert "h3lean" not in caplog.text
 
 
 @pytest.mark.usefixtures("in_float16")
 @pytest.mark.parametrize("norm", ["model.layers.2.input_layernorm", "visual.blocks.1.norm2"])
 def test_an_overflow_is_done_again_in_float32(norm, caplog):
-    stored = checkpoint(MINIATURE, "bf16")
+    stored = comparable("bf16")
     stored[f"{norm}.weight"] *= 1e5
     clip = load_clip(stored, MINIATURE)
     actual = encode(lean(clip))
@@ -141,7 +150,7 @@ def test_a_lora_counts_before_or_after_the_node(loaded, weights, loader, caplog,
 
 @pytest.mark.usefixtures("in_float16")
 def test_quantised_weights_in_a_float16_file_leave_the_activations_unrounded():
-    stored = checkpoint(MINIATURE, "int8")
+    stored = comparable("int8")
     clip = load_clip({k: v.half() if v.dtype == torch.bfloat16 else v for k, v in stored.items()}, MINIATURE)
     assert token_error(encode(lean(clip)), encode(clip)) < 3e-3
 

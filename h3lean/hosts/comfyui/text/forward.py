@@ -1,8 +1,9 @@
-"""Stands in for the vision tower and the language model during one encode. Tokens and positions stay the host's."""
+"""Stands in for the vision tower and the language model during one encode. Tokens and RoPE's angles stay the host's."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ import comfy.model_prefetch
 import torch
 from comfy.text_encoders import llama, qwen35
 from torch import Tensor
+from torch.nn import functional
 
 from ....backends.dense import unfused_attention
 from ....backends.select import Platform
@@ -72,7 +74,11 @@ def _look_up(table: Any, hosts: Callable[..., Tensor], ids: Tensor, out_dtype: t
 def _see(vision: Any, platform: Platform, patches: Tensor, grid: Tensor) -> tuple[Tensor, list[Tensor]]:
     """One picture's tokens, and the features that join them after each of the first language layers."""
     x = vision.patch_embed(patches)
-    x += vision.fast_pos_embed_interpolate(grid).to(x.device)
+    sizes = [(height, width) for count, height, width in grid.tolist() for _ in range(count)]
+    ends = list(itertools.accumulate(height * width for height, width in sizes))
+    frames = list(map(slice, [0, *ends], ends))  # each attends to itself
+    for frame, size in zip(frames, sizes, strict=True):
+        _add_places_(x[frame], vision, size)
     angles = vision.rot_pos_emb(grid).to(x.device)[:, None]
     cos, sin, features = angles.cos(), angles.sin(), []
 
@@ -83,8 +89,6 @@ def _see(vision: Any, platform: Platform, patches: Tensor, grid: Tensor) -> tupl
         return tokens
 
     mergers = dict(zip(vision.deepstack_visual_indexes, vision.deepstack_merger_list, strict=True))
-    ends = (grid[:, 1] * grid[:, 2]).repeat_interleave(grid[:, 0]).cumsum(0).tolist()
-    frames = list(map(slice, [0, *ends], ends))  # each attends to itself
     for index, block in enumerate(vision.blocks):
         attention, mlp = layers.vision_block(block, platform)
         for frame in frames:
@@ -93,6 +97,15 @@ def _see(vision: Any, platform: Platform, patches: Tensor, grid: Tensor) -> tupl
         if index in mergers:
             features.append(merged(mergers[index]).to(platform.dtype))
     return merged(vision.merger), features
+
+
+def _add_places_(x: Tensor, vision: Any, size: tuple[int, int]) -> None:
+    """The learned grid, stretched over a picture. The host does this in bf16, and on the CPU if weights stream."""
+    side, merge = vision.num_grid_per_side, vision.spatial_merge_size
+    table = vision.pos_embed(torch.arange(side * side, device=x.device).view(1, side, side), out_dtype=x.dtype)
+    places = functional.interpolate(table.movedim(3, 1), size, mode="bilinear", align_corners=True)[0].movedim(0, 2)
+    squares = places.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2)  # the patches' order
+    x.view(squares.shape).add_(squares)
 
 
 def _without_features(hosts: Callable[..., Any], embeds: Tensor, spliced: Spliced) -> Any:
