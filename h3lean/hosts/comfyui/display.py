@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,9 @@ from .checkpoints.graph import class_of, links, running_graph
 from .environment import is_ours
 
 KEY = "h3lean_texts"
+
+# By running prompt, since one that is sent again from /history brings that day's texts along.
+_texts: weakref.WeakKeyDictionary[Any, dict[str, dict[str, str]]] = weakref.WeakKeyDictionary()
 
 
 def show_on_running_node(text: str) -> None:
@@ -45,8 +49,8 @@ def _show(text: str, choose: Callable[[Any, str], str]) -> None:
         if prompt_id == running.prompt_id:
             # A node's outputs are closed once it has run, and a model node runs before its sampler. This goes into
             # /history too, even if the run fails. It is replaced whole, since the server's thread may be reading it.
-            texts = extra_data.get(KEY, {})
-            extra_data[KEY] = {**texts, node: {**texts.get(node, {}), author: text}}
+            texts = _texts.get(graph, {})
+            extra_data[KEY] = _texts[graph] = {**texts, node: {**texts.get(node, {}), author: text}}
     if server.client_id is not None:  # otherwise it would go to every open page
         server.send_sync(KEY, message, server.client_id)
 

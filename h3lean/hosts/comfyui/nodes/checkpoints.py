@@ -223,9 +223,10 @@ class H3LeanCheckpoint(io.ComfyNode):
 
 
 def watch_prompts() -> None:
-    """Any prompt can leave a model in ComfyUI's memory, so a checkpoint must know how its file was then."""
+    """Hooks these nodes into the server."""
 
     def on_prompt(request: dict[str, Any]) -> dict[str, Any]:
+        """Any prompt can leave a model in ComfyUI's memory, so a checkpoint must know how its file was then."""
         graph = request.get("prompt", {}).values()
         named_files.watch(graph)
         if any(node.get("class_type") == CHECKPOINT for node in graph):

@@ -55,7 +55,8 @@ def _star7_inputs() -> list[Any]:
     """In the order in which Star7 saves them, which is not that of its schema.
 
     The frontend fills widgets by position. Of nine values it drops the one at the forced input, which leaves
-    the layout of eight. Of seven, the backend lands one widget early, so those widgets take any type.
+    the layout of eight. web/star7.js puts seven in their places. A workflow that was saved again without that script
+    has the backend one widget early, so those widgets take any type.
     """
     unused = {"optional": True, "tooltip": "Not used: h3lean plans chunks and recovers by itself."}
 

@@ -35,7 +35,7 @@ class Report:
 
 def _card(device: torch.device) -> str:
     if device.type != "cuda":
-        return f"none, so it ran on the {device.type.upper()}" if device.type == "cpu" else str(device)
+        return "none, so it runs on the CPU" if device.type == "cpu" else str(device)
     card = torch.cuda.get_device_properties(device)
     return f"{card.name}, {card.total_memory / GIB:.0f} GiB"
 
