@@ -23,6 +23,9 @@ def describe_difference(actual: Sequence[Tensor], expected: Sequence[Tensor]) ->
     parts = []
     for name, ours, theirs in zip(("video", "audio"), actual, expected, strict=True):
         ours, theirs = ours.cpu().double(), theirs.cpu().double()
+        if not theirs.any():
+            parts.append(f"{name} is empty in the reference")
+            continue
         difference, loudness = relative_error(ours, theirs), ours.norm() / theirs.norm()
         parts.append(f"{name} differs by {difference:.2%} (RMS ratio {loudness:.3f})")
     return "; ".join(parts)

@@ -50,8 +50,8 @@ HOST_BYTES_PER_TOKEN = 1536
 # Library workspaces and the allocator's rounding.
 OVERHEAD_BYTES = 48 * MIB
 
-# CUDA's pool leaves holes between a head group's large tensors: about twice its Q, up to this much.
-POOL_HOLES = 384 * MIB
+# CUDA's pool leaves holes while it has room to: as measured, a share of the peak, or so many times a group's Q.
+HOLES_IN_PEAK, HOLES_IN_Q, MOST_HOLES_IN_Q = 0.12, 2.3, 600 * MIB
 
 # Those of the video, the audio and their references.
 USUAL_TIMESTEPS = 4
@@ -82,7 +82,6 @@ class Workload:
     spare_bytes_per_token: int = 0  # left free where possible, for patches of which nothing is known
     step_cache: bool = False
     sm_count: int = 132
-    pool_holes: int = POOL_HOLES
 
     @property
     def widths(self) -> Widths:
@@ -143,11 +142,7 @@ def peak_bytes(work: Workload, plan: Plan) -> int:
     rows, hidden = min(work.tokens, plan.chunk + TILE), work.widths.hidden
     edges = min(work.tokens, EDGE_CHUNK + TILE) * (work.row_bytes + 3 * 4 * hidden)
     stage = max(
-        *(
-            _attention_bytes(work, costs.in_form(plan.compact), kernel, plan, rows)
-            for costs in work.attention
-            for kernel in work.kernels
-        ),
+        *(_attention_bytes(work, costs, kernel, plan, rows) for costs in work.attention for kernel in work.kernels),
         *(costs.mlp(min(work.tokens, plan.mlp_chunk + TILE)) for costs in work.mlp),
         *(work.tokens * guest.attending for guest in work.guests),
     )
@@ -156,6 +151,12 @@ def peak_bytes(work: Workload, plan: Plan) -> int:
     block = tables + max(18 * work.timesteps * hidden * 8, stage + work.weight_copy_bytes + work.adapter_bytes)
     cache = work.tokens * work.row_bytes * plan.keep_cache
     return residual_bytes(work) + cache + max(edges, block) + OVERHEAD_BYTES
+
+
+def pool_bytes(work: Workload, plan: Plan) -> int:
+    """The peak as the driver counts it. On a full card the holes close, so no job is refused for them."""
+    q = work.tokens * plan.heads_per_group * work.widths.head_dim * work.itemsize
+    return plan.peak_bytes + int(max(HOLES_IN_PEAK * plan.peak_bytes, min(HOLES_IN_Q * q, MOST_HOLES_IN_Q)))
 
 
 def _attention_bytes(work: Workload, costs: Costs, kernel: AttentionCosts, plan: Plan, rows: int) -> int:
@@ -176,7 +177,6 @@ def _attention_bytes(work: Workload, costs: Costs, kernel: AttentionCosts, plan:
     output = tokens * (inner + 4 * inner // ROTATION if compact else inner * costs.itemsize)
     # A single group's plain output needs no second copy.
     grouped += 0 if one_group and not compact else output
-    grouped += min(work.pool_holes, 2 * q - 3 * q // plan.heads_per_group)
     return max(held + max(preparing, grouped), output + costs.finishing(rows, compact))
 
 
@@ -191,7 +191,7 @@ def block_nanoseconds(work: Workload, plan: Plan) -> float:
     """A full-width block's time on an H100. It only ranks plans, so other cards can share it."""
     groups = [heads.stop - heads.start for heads in spans(work.widths.heads, plan.heads_per_group)]
     per_token = LINEAR_NANOSECONDS + max(
-        each.in_form(plan.compact).nanoseconds(len(groups), plan.keep_input, plan.compact) for each in work.attention
+        each.nanoseconds(len(groups), plan.keep_input, plan.compact) for each in work.attention
     )
     if work.step_cache and not plan.keep_cache:
         per_token += 3 * work.row_bytes * STREAMING_COST
@@ -246,9 +246,8 @@ def choose(work: Workload, settings: Settings, room: Room) -> Plan | None:
     if least > limit:
         return None
     limit = max(least, limit - work.tokens * work.spare_bytes_per_token)
-    if settings.memory == "lowest":
-        limit = min(limit, least + LOWEST_ALLOWANCE)
-    plans = [plan for plan in plans if plan.peak_bytes <= limit]
+    most = min(limit, least + LOWEST_ALLOWANCE) if settings.memory == "lowest" else limit
+    plans = [plan for plan in plans if plan.peak_bytes <= most]
 
     if settings.memory == "lowest":
         plans = [plan for plan in plans if plan.compact] or plans
@@ -258,6 +257,8 @@ def choose(work: Workload, settings: Settings, room: Room) -> Plan | None:
         if work.keep_heads_together:
             plans = [plan for plan in plans if plan.heads_per_group >= work.widths.heads] or plans
 
+    limit = max(limit, min(pool_bytes(work, plan) for plan in plans))
+    plans = [plan for plan in plans if pool_bytes(work, plan) <= limit]
     spare = room.free_bytes - room.weight_bytes
     times = {plan: block_nanoseconds(work, plan) + max(0, plan.peak_bytes - spare) * STREAMING_COST for plan in plans}
     return leanest_of_the_fastest(times)

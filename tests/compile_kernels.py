@@ -44,9 +44,6 @@ def launch_all(tokens, heads):
     rotary = operands.Rotary(zeros(2, 128), 1e-5, zeros(tokens, 48, 2, 2))
     for out in (None, zeros(tokens, 384 * heads)):
         load("kernels.portable.heads").finish_heads(zeros(tokens, 384 * heads), rotary, out, False)
-    sums, scales = zeros(tokens, 384 * heads), [torch.zeros(length, 1) for length in (tokens, 384 * heads)]
-    load("kernels.portable.heads").finish_heads(sums.int(), rotary, sums, False, scales=scales)
-    load("kernels.portable.quantize").quantize_rows(x, norm)
     padding = load("kernels.portable.padding")
     for affine in (None, padding.GroupNorm(zeros(128), zeros(128), 1e-6)):
         padding.norm_and_pad(zeros(1, 128, 2, heads, heads + 1), affine, heads % 4 // 2, heads % 4)

@@ -1,6 +1,5 @@
 """The real schedule's allocations at full width, on meta tensors, against the costs that its backend declares."""
 
-import dataclasses
 import functools
 import importlib
 import pkgutil
@@ -122,8 +121,7 @@ def job_of(settings, residual_dtype, weights, rank=0):
 def ratios(settings, residual_dtype, weights, rank=0):
     """Allocated over declared bytes, for the fastest plan and for ones that each other stage dominates."""
     job = job_of(settings, residual_dtype, weights, rank)
-    work, [block] = dataclasses.replace(job.workload, pool_holes=0), job.request.blocks
-    tokens, hidden = LAYOUT.tokens, WIDTHS.hidden
+    work, [block], tokens, hidden = job.workload, job.request.blocks, LAYOUT.tokens, WIDTHS.hidden
     x, table = empty(tokens, hidden, dtype=residual_dtype), empty(12, hidden, dtype=residual_dtype)
     soft_mask = empty(tokens, dtype=torch.int32)
     rows = TokenRows(((0, tokens, soft_mask),), soft_mask)
@@ -178,3 +176,9 @@ def test_the_plan_command_counts_what_the_engine_would(on_card, monkeypatch, car
     engines = plan.least_bytes(job_of(settings, torch.bfloat16, weights).workload, settings)
     setup = Setup(2**35, card, weights, "exact", "auto", lora=False, extra_tokens=256, sparse=sparse)
     assert setup.least_bytes(CLIP) == pytest.approx(engines, rel=0.002)
+
+
+@pytest.mark.parametrize(("weights", "rank", "steady"), [("int8", 0, True), ("floats", 0, False), ("int8", 16, False)])
+def test_only_int8_products_round_alike_under_every_plan(on_card, weights, rank, steady):
+    on_card(*BACKENDS["library"][:2])
+    assert job_of(Settings(), torch.bfloat16, weights, rank).is_steady == steady

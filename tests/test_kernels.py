@@ -158,8 +158,3 @@ def test_every_glue_kernel_has_a_self_test_that_passes():
         name.startswith(("_", "add")) and not name.startswith("__") for name in vars(LibraryBackend)
     )
     assert max(error(check.kernel(), check.twin()) for check in each) < ROUNDING
-
-
-def test_a_rounded_input_is_projected_as_its_floats_would_be():
-    _, check = checks.rounding(DEVICE, DTYPE)
-    assert error(check.kernel(), check.twin()) < 0.01

@@ -11,7 +11,7 @@ from workloads import FLOATS, HOPPER, KITCHEN, OPAQUE, workload
 from h3lean import Sparse, UnsupportedError
 from h3lean.backends.costs import AttentionCosts
 from h3lean.geometry import Clip, token_chunks
-from h3lean.plan import Guest, Room, Workload, choose, least_bytes, refusal, shrink
+from h3lean.plan import Guest, Room, Workload, candidates, choose, least_bytes, pool_bytes, refusal, shrink
 from h3lean.sampling.moment import Moment
 from h3lean.sampling.run import Run
 from h3lean.settings import Settings
@@ -173,3 +173,11 @@ def test_the_step_cache_leaves_the_card_when_memory_is_short():
     assert choose(work, Settings(), ROOMY).keep_cache
     assert not choose(work, Settings(), Room(least_bytes(work, Settings()) + GIB // 4)).keep_cache
     assert choose(work, lowest, ROOMY).peak_bytes - choose(plain, lowest, ROOMY).peak_bytes < 1024 * work.tokens
+
+
+@given(st.integers(1000, 300_000), st.floats(1, 40))
+def test_a_plan_leaves_room_for_the_pools_holes_unless_none_can(tokens, gib):
+    work = workload(tokens, HOPPER)
+    if chosen := choose(work, Settings(), Room(int(gib * GIB))):
+        least = min(pool_bytes(work, each) for each in candidates(work, Settings()))
+        assert chosen.peak_bytes < pool_bytes(work, chosen) <= max(least, gib * GIB)

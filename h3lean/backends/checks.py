@@ -26,7 +26,7 @@ from ..kernels.portable.routing import Pattern, sparse_attention_torch
 from ..kernels.portable.swiglu import swiglu, swiglu_torch
 from . import dense
 from .interface import heads_first
-from .library import kitchen_triton_product, project_rounded_
+from .library import kitchen_triton_product
 from .vsa import make_cubes
 
 
@@ -65,16 +65,6 @@ def triton_product(device: torch.device, dtype: torch.dtype) -> list[Check]:
     x, w = sample(128, 512), quantize_torch(sample(256, 512))
     product = partial(kitchen_triton_product, x, w.values, w.scales, out_dtype=dtype, convrot=True)
     return [Check(product, lambda: in_float64(quantize_torch(x)) @ in_float64(w).T, rehearsed=False)]
-
-
-def rounding(device: torch.device, dtype: torch.dtype) -> list[Check]:
-    sample = _sampler(device, dtype)
-    x, w = quantize_torch(sample(40, 512)), quantize_torch(sample(768, 512) / 16)
-    rotary = Rotary(sample(2, 128), 1e-5, rotation_matrices(*sample(2, 40, 48)))
-    projected = (in_float64(x) @ in_float64(w).T).to(dtype)
-    kernel = partial(project_rounded_, torch.empty_like(projected), x, w, rotary)
-    twin = partial(finish_heads_kitchen, projected, rotary, torch.empty_like(projected), False)
-    return [*_rounding_checks(sample, Widths.hidden, []), Check(kernel, twin, rehearsed=False)]
 
 
 def fused_attention(device: torch.device, dtype: torch.dtype, order: Sequence[Any]) -> list[Check]:

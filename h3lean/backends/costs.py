@@ -47,7 +47,7 @@ def block_sparse_costs(hopper: bool, tokens: int, density: float) -> AttentionCo
 def vsa_costs(hopper: bool, tokens: int, tiles: int, density: float, gated: bool = True) -> AttentionCosts:
     """Q, K and V are copied into whole tiles. On Hopper, two of the copies go once they are rounded."""
     tables = tiles / 2**12 * (1 + 2 * density)
-    scratch = (3.2 if hopper else 6.9) + tables
+    scratch = (3.2 if hopper else 6.3) + tables
     return AttentionCosts(scratch * tiles * KEY_BLOCK / tokens, density=density, gated=gated, call_nanoseconds=2.5e6)
 
 
@@ -73,9 +73,6 @@ class Costs:
     def adapter_bytes(self) -> int:
         """With the copies that scaling, slicing and rounding them make."""
         return 3 * padded_rank(self.rank) * (self.widths.hidden + self.widths.ffn) * self.itemsize
-
-    def in_form(self, compact: bool) -> Costs:
-        return self
 
     def prepared(self, rows: int) -> int:
         """The normed input."""
@@ -154,7 +151,6 @@ class LibraryCosts(Costs):
     opaque: bool = False  # the host's own layer, which computes all of its outputs on every call
     opaque_output: bool = False
     joins_parts: bool = False  # the weights of Q, K, V and the gate cannot be stacked
-    rounds_input: bool = False  # under compact plans
 
     @property
     def compact_forms(self) -> tuple[bool, ...]:
@@ -163,9 +159,6 @@ class LibraryCosts(Costs):
     @property
     def may_keep_input(self) -> bool:
         return not self.opaque
-
-    def in_form(self, compact: bool) -> Costs:
-        return RoundingCosts(**vars(self)) if compact and self.rounds_input else self
 
     def prepared(self, rows: int) -> int:
         return rows * self.widths.hidden * self.itemsize
@@ -231,16 +224,3 @@ class LibraryCosts(Costs):
             + 3 * min(EAGER_PIECE_BYTES, 4 * rows * outputs),
         }[self.product]
         return result + max(scratch, 2 * result * self.opaque) + self._low_rank(rows)
-
-
-@dataclass(frozen=True)
-class RoundingCosts(LibraryCosts):
-    def prepared(self, rows: int) -> int:
-        return rows * (self.widths.hidden + 4)
-
-    def projecting(self, rows: int, columns: int, has_place: bool) -> int:
-        """The sums in 32 bits, and the input with its rows padded."""
-        return (rows + 32) * (4 * columns + self.widths.hidden)
-
-    def nanoseconds(self, groups: int, keep_input: bool, compact: bool) -> float:
-        return 60 + groups * (5 if keep_input else 8)

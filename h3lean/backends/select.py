@@ -25,7 +25,7 @@ from . import checks, costs, dense, vsa
 from .costs import Costs, HopperCosts, LibraryCosts, Product
 from .eager import EagerBackend
 from .interface import Attention, Backend
-from .library import LibraryBackend, RoundingBackend, kitchen_triton_product
+from .library import LibraryBackend, kitchen_triton_product
 from .self_tests import SelfTest, failure, run_together
 from .sparse import HostSparse, KitchenSparse, make_pattern
 
@@ -90,11 +90,6 @@ class Platform:
             return "this is no NVIDIA card"
         return self.why_no_triton() or self._failure("INT8 kernels of comfy-kitchen", checks.triton_product, self.dtype)
 
-    def why_no_rounding(self) -> str | None:
-        if not self.is_nvidia or self.dtype != torch.bfloat16:
-            return "it is made for bf16 on NVIDIA's cards"
-        return self.why_no_triton() or self._failure("INT8 input kernels", checks.rounding, self.dtype)
-
     def why_no_hopper_matmul(self, with_lora: bool = False) -> str | None:
         return self._why_no_hopper() or self._failure("Hopper matrix kernels", checks.matmul, with_lora)
 
@@ -140,12 +135,11 @@ class Platform:
         return Product.EAGER if self.why_no_triton_product() else Product.TRITON
 
     def library_backend(
-        self, dtype: torch.dtype, layers: Iterable[Layer] = (), protected: bool = False, rounds: bool = False
+        self, dtype: torch.dtype, layers: Iterable[Layer] = (), protected: bool = False
     ) -> EagerBackend:
-        backend = EagerBackend if self.why_no_triton() else RoundingBackend if rounds else LibraryBackend
         if any(layer.int8 for layer in layers) and self.int8_product() is Product.TRITON:
-            return backend(dtype, protected, kitchen_triton_product)
-        return backend(dtype, protected)
+            return LibraryBackend(dtype, protected, kitchen_triton_product)
+        return (EagerBackend if self.why_no_triton() else LibraryBackend)(dtype, protected)
 
     def hopper_backend(self, layers: Iterable[Layer]) -> Backend:
         from .hopper import HopperBackend  # imports Gluon
@@ -312,12 +306,11 @@ class Backends:
         usual_heads = (widths.head_dim, widths.rotary) == (Widths.head_dim, Widths.rotary)
         self.platform = Platform(device, dtype, settings.kernels, usual_heads)
 
-    def of(self, layers: AttentionLayers | MlpLayers, input_dtype: torch.dtype, compact: bool = False) -> Backend:
+    def of(self, layers: AttentionLayers | MlpLayers, input_dtype: torch.dtype) -> Backend:
         platform = self.platform
         if self.is_hopper(layers.all):
             return platform.hopper_backend(layers.all)
-        rounds = compact and isinstance(layers, AttentionLayers) and self._rounds_input(layers)
-        return platform.library_backend(platform.dtype, layers.all, input_dtype != platform.dtype, rounds)
+        return platform.library_backend(platform.dtype, layers.all, protected=input_dtype != platform.dtype)
 
     def costs(self, layers: AttentionLayers | MlpLayers) -> Costs:
         platform, protected = self.platform, self.platform.dtype != self.residual_dtype
@@ -339,11 +332,7 @@ class Backends:
         unlike = layers.gate and {layer.access for layer in layers.projections} != {Access.CONVROT}
         joins = bool(unlike and any(layer.quantized for layer in layers.projections))
         return dataclasses.replace(
-            library,
-            can_compact=layers.out.convrot,
-            opaque_output=layers.out.access is Access.OPAQUE,
-            joins_parts=joins,
-            rounds_input=self._rounds_input(layers),
+            library, can_compact=layers.out.convrot, opaque_output=layers.out.access is Access.OPAQUE, joins_parts=joins
         )
 
     def describe(self, layers: Sequence[Layer]) -> str:
@@ -364,11 +353,6 @@ class Backends:
     def advice(self, layers: Sequence[Layer]) -> str | None:
         slow = self.platform.is_nvidia and not self.platform.has_compiled_kitchen and not self.is_hopper(layers)
         return NO_COMPILED_KITCHEN if slow and any(layer.quantized for layer in layers) else None
-
-    def _rounds_input(self, layers: AttentionLayers) -> bool:
-        """Only compact plans do, whose bits differ from stock's anyway. A LoRA needs the input as floats."""
-        plain = all(layer.access is Access.CONVROT and not layer.rank for layer in layers.projections)
-        return plain and layers.out.convrot and self.platform.why_no_rounding() is None
 
     def _product(self, layer: Layer) -> Product:
         if not layer.quantized:

@@ -77,7 +77,6 @@ def _self_tests(platform: Platform, layers: list[Layer]) -> dict[str, str | None
     reasons = {
         "Triton": platform.why_no_triton(),
         "Triton for VSA": platform.why_no_triton_cubes(),
-        "Triton for INT8 inputs": platform.why_no_rounding(),
         "Triton for the VAE's encoder": in_vae.why_no_triton_encoder(),
     }
     if platform.is_nvidia and not platform.has_compiled_kitchen:

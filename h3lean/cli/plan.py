@@ -10,7 +10,7 @@ from typing import Any
 from ..backends import costs
 from ..errors import UnsupportedError
 from ..geometry import FIRST_FRAMES, FPS, FRAME_STEP, Clip, Layout, Widths, ceil_div
-from ..plan import Plan, Room, Workload, choose, least_bytes
+from ..plan import Plan, Room, Workload, choose, least_bytes, pool_bytes
 from ..settings import Settings, Sparse
 from ..units import GIB, MIB
 from . import cards
@@ -77,7 +77,6 @@ class Setup:
             opaque=gguf,
             opaque_output=gguf,
             joins_parts=self.sparse == "vsa" and native and not int8,
-            rounds_input=int8 and dtype == "bf16",
         )
         backend = costs.HopperCosts(widths) if int8 and hopper else library
         # The MLP's weights as floats: once if they must be converted, and twice while a LoRA is merged.
@@ -140,7 +139,7 @@ def run(size: tuple[int, int], frames: int, card: Card | None, vram: int | None,
     for label, *cells in (
         ("", "h3lean", "stock"),
         ("Fits", "yes" if plan else "no", "yes" if stock <= setup.free_bytes else "no"),
-        ("Activations", _gib(plan.peak_bytes) if plan else "-", _gib(stock)),
+        ("Activations", _gib(pool_bytes(setup.workload(clip), plan)) if plan else "-", _gib(stock)),
         ("At the least", _gib(setup.least_bytes(clip)), _gib(stock)),
         ("Longest clip", *map(_length, longest)),
     ):

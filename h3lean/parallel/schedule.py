@@ -79,7 +79,7 @@ class ShardedSchedule(Schedule):
             shard: (rows, copied[shard][0], Rotary(copied[shard][1], rotary.eps, matrices))
             for shard, (rows, matrices) in self._rows.items()
         }
-        ops = self.backends.of(layers[0], residual.dtype, self.plan.compact)
+        ops = self.backends.of(layers[0], residual.dtype)
         with ExitStack() as borrowed:
             rest: dict[int, tuple[Layer, MlpLayers, Modulation]] = {}
 
@@ -116,7 +116,7 @@ class ShardedSchedule(Schedule):
         """Inside a block that a patch runs, only the heads can be shared."""
         self._keep_pace()
         layers = layers.with_gate(attention.costs.gated)
-        ops, operands = self.backends.of(layers, x.dtype, self.plan.compact), {0: (x, modulation, rotary)}
+        ops, operands = self.backends.of(layers, x.dtype), {0: (x, modulation, rotary)}
         attended = self._exchange_heads(ops, {0: slice(0, len(x))}, operands, layers, attention, lambda: None)
         self.add_output_(ops, residual, attended.pop(0), layers.out, modulation.gate)
 

@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
 
-from ..plan import Plan, peak_bytes
+from ..plan import Plan, peak_bytes, pool_bytes
 from ..units import GIB
 from .job import Job
 from .moment import Moment
@@ -109,7 +109,8 @@ def _in_brief(facts: dict[str, str]) -> list[str]:
 
 
 def _facts(job: Job, plan: Plan) -> dict[str, str]:
-    work, activations = job.workload, f"{plan.peak_bytes / GIB:.2f} GiB of working memory, besides the model"
+    work, gib = job.workload, f"{pool_bytes(job.workload, plan) / GIB:.2f} GiB"
+    activations = f"{gib} of working memory, besides the model"
     if work.guests:
         theirs = peak_bytes(work, plan) - peak_bytes(replace(work, guests=()), plan)
         names = " and ".join(guest.name for guest in work.guests)
@@ -118,7 +119,7 @@ def _facts(job: Job, plan: Plan) -> dict[str, str]:
         "size": str(job.request.clip),
         "tokens": f"{job.tokens:,} tokens in all",
         "activations": activations,
-        "memory": f"{job.tokens:,} tokens in {plan.peak_bytes / GIB:.2f} GiB of activations",
+        "memory": f"{job.tokens:,} tokens in {gib} of activations",
         "heads": plan.describe_heads(work.widths.heads),
         "chunks": f"chunks of {plan.chunk:,} and {plan.mlp_chunk:,} tokens",
         "attention": "attention " + " and ".join(sorted({attention.name for attention in job.attentions})),

@@ -10,7 +10,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from ..backends.interface import Attention
-from ..plan import Plan, Room, candidates, usable_bytes
+from ..plan import Plan, Room, candidates, pool_bytes, usable_bytes
 from ..settings import Settings
 from ..units import GIB
 from .attention import clash
@@ -173,4 +173,4 @@ class Step:
 
 
 def _with_spare(job: Job, plan: Plan) -> int:
-    return plan.peak_bytes + job.tokens * job.workload.spare_bytes_per_token
+    return pool_bytes(job.workload, plan) + job.tokens * job.workload.spare_bytes_per_token

@@ -68,7 +68,7 @@ class Schedule:
     ) -> None:
         self._keep_pace()
         layers = layers.with_gate(attention.costs.gated)
-        ops = self.backends.of(layers, x.dtype, self.plan.compact)
+        ops = self.backends.of(layers, x.dtype)
         with ExitStack() as borrowed:
             qkv = [borrowed.enter_context(layer.borrow()) for layer in layers.projections]
             attended = self._attend(ops, x, qkv, layers, modulation, rotary, attention)

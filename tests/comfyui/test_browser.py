@@ -140,7 +140,7 @@ def test_compare_and_barrier_show_their_results(frontend):
     )
     frontend.run()
     frontend.shown("GiB is free").wait_for()
-    frontend.shown("video differs").wait_for()
+    frontend.shown("video is empty in the reference").wait_for()
 
 
 def test_a_saved_latent_is_picked_from_a_list_and_described(frontend):

@@ -9,6 +9,7 @@ import h3lean
 from h3lean.bench import synthetic
 from h3lean.bench.measure import StepMeter
 from h3lean.geometry import Clip
+from h3lean.plan import HOLES_IN_PEAK
 
 
 @pytest.fixture
@@ -92,4 +93,4 @@ def test_context_windows_are_sized_by_the_window(model, reserved):
     sample_latent(windowed, long)
     sample_latent(lean(model), long)
     assert record(windowed).plan.peak_bytes <= reserved[0] < reserved[1]
-    assert reserved[0] == pytest.approx(record(windowed).plan.peak_bytes, rel=0.01)
+    assert reserved[0] == pytest.approx(record(windowed).plan.peak_bytes * (1 + HOLES_IN_PEAK), rel=0.01)

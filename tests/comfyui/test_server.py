@@ -43,12 +43,12 @@ def test_nodes_say_that_kernels_are_loading(comfyui, server):
     import aiohttp
 
     async def texts(fresh):
-        async with aiohttp.ClientSession() as session, session.ws_connect(fresh.url + "/ws") as socket:
-            await asyncio.to_thread(fresh.run, nodes)
+        async with aiohttp.ClientSession() as session, session.ws_connect(fresh.url + "/ws?clientId=page") as socket:
+            await socket.receive()  # the server knows the page now
+            await asyncio.to_thread(fresh.request, "/prompt", {"prompt": nodes, "client_id": "page"})
             async for message in socket:
-                if message.type is aiohttp.WSMsgType.BINARY:  # an event's number, then a node's id after its length
-                    end = 8 + int.from_bytes(message.data[4:8], "big")
-                    yield nodes[message.data[8:end].decode()]["class_type"], message.data[end:].decode()
+                if message.type is aiohttp.WSMsgType.TEXT and (event := message.json())["type"] == "h3lean_texts":
+                    yield nodes[event["data"]["node"]]["class_type"], event["data"]["text"]
 
     async def first_two(fresh):
         found = {}
@@ -92,7 +92,7 @@ def test_a_sample_is_decoded_into_a_saved_video(server):
 @pytest.mark.parametrize("ending", ["lean", "barrier"])
 def test_the_stock_decode_nodes_follow_ours(server, ending):
     logged = len(server.log.read_text(encoding="utf-8"))
-    assert "failed" not in server.run(graph(CLIP, ending, "mini", "int8"))
+    assert "failed" not in server.run(graph(Clip(320, 96, 5), ending, "mini", "int8"))  # two tiles
     assert {"lean": "decoding tiles", "barrier": "released"}[ending] in server.log.read_text(encoding="utf-8")[logged:]
 
 

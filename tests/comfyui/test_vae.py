@@ -404,9 +404,8 @@ def test_a_soundtrack_of_nan_leaves_a_silent_video(vae, audio_vae, caplog):
 def test_a_pair_may_come_as_a_list(vae, audio_vae):
     samples = latent(Clip(32, 32, 5))
     as_list = {"samples": list(samples["samples"].unbind())}
-    assert packets(to_file(as_list, vae, audio_vae).get_stream_source()) == packets(
-        to_file(samples, vae).get_stream_source()
-    )
+    files = to_file(as_list, vae, audio_vae, format="lossless"), to_file(samples, vae, format="lossless")
+    assert torch.equal(*(frames_of(each.get_stream_source()) for each in files))
     assert torch.equal(last_frames(as_list, vae, audio_vae)[0], last_frames(samples, vae)[0])
 
 

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import comfy_kitchen
-import torch
 from torch import Tensor
 
 from ...geometry import ceil_div, power_of_two
-from ..contracts import FLOATS, expect, require
+from ..contracts import expect, require
 from ..language import jit, tl
 from ..operands import Rotary, split_heads
 
@@ -19,8 +16,6 @@ TOKENS_PER_PROGRAM = 16
 @jit
 def _finish_heads(
     x: tl.tensor,
-    row_scales: tl.tensor,
-    column_scales: tl.tensor,
     out: tl.tensor,
     weights: tl.tensor,
     matrices: tl.tensor,
@@ -47,18 +42,13 @@ def _finish_heads(
     from_a, from_b = tl.split(matrix.to(tl.float32).reshape(ROWS, COLUMNS, 2, 2))
     a_to_a, a_to_b = tl.split(from_a)
     b_to_a, b_to_b = tl.split(from_b)
-    if row_scales is not None:
-        row_scale = tl.load(row_scales + rows, rows < tokens, 0.0)
     for head in tl.range(heads, num_stages=3):
-        place = (PARTS * head + part if INTERLEAVED else part * heads + head) * WIDTH + columns
-        offsets = rows * PARTS * heads * WIDTH + place
+        offsets = (
+            rows * PARTS * heads + (PARTS * head + part if INTERLEAVED else part * heads + head)
+        ) * WIDTH + columns
         a = tl.load(x + offsets, rotated, 0.0).to(tl.float32)
         b = tl.load(x + offsets + PAIRS, rotated, 0.0).to(tl.float32)
         rest = tl.load(x + offsets + 2 * PAIRS, unrotated, 0.0).to(tl.float32)
-        if row_scales is not None:
-            a *= row_scale * tl.load(column_scales + place, columns < PAIRS, 0.0)
-            b *= row_scale * tl.load(column_scales + place + PAIRS, columns < PAIRS, 0.0)
-            rest *= row_scale * tl.load(column_scales + place + 2 * PAIRS, columns < WIDTH - 2 * PAIRS, 0.0)
         if part < 2:
             inverse_rms = tl.rsqrt(tl.sum(a * a + b * b + rest * rest, 1) / WIDTH + eps)[:, None]
             a, b, rest = a * inverse_rms * gain_a, b * inverse_rms * gain_b, rest * inverse_rms * gain_rest
@@ -68,26 +58,18 @@ def _finish_heads(
         tl.store(out + offsets + 2 * PAIRS, rest, unrotated)
 
 
-def finish_heads(
-    x: Tensor, rotary: Rotary, out: Tensor | None, interleaved: bool, parts: int = 3, scales: Sequence[Tensor] = ()
-) -> Tensor:
-    """Into a contiguous `out`, or in place, with the same bits. `interleaved`: the parts alternate head by head.
-
-    An INT8 product's sums come with the `scales` of their rows and of their columns.
-    """
+def finish_heads(x: Tensor, rotary: Rotary, out: Tensor | None, interleaved: bool, parts: int = 3) -> Tensor:
+    """Into a contiguous `out`, or in place, with the same bits. `interleaved`: the parts alternate head by head."""
     x, width, pairs = x.contiguous(), rotary.weights.shape[1], rotary.matrices.shape[1]
     tokens, heads, matrices = x.shape[0], x.shape[1] // (parts * width), rotary.matrices.contiguous()
     moved, out = (2, x) if out is None else (parts, out)
     require(2 * pairs <= width, "RoPE within a head")
-    expect("the projection", x, (tokens, parts * heads * width), (torch.int32,) if scales else FLOATS)
+    expect("the projection", x, (tokens, parts * heads * width))
     expect("its place", out, x.shape)
     expect("the gains of Q and K", rotary.weights, (2, width))
     expect("RoPE's matrices", matrices, (tokens, pairs, 2, 2))
-    for each, length in zip(scales, x.shape, strict=False):
-        expect("its scales", each, (length, 1), (torch.float32,))
     _finish_heads[ceil_div(tokens, TOKENS_PER_PROGRAM), moved](
         x,
-        *(scales or (None, None)),
         out,
         rotary.weights,
         matrices,

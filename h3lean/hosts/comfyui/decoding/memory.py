@@ -9,7 +9,6 @@ import comfy.model_management as management
 import comfy.model_prefetch
 import torch
 
-from ....errors import DoesNotFitError
 from ....units import MIB
 from ..memory import ComfyHost, evict
 
@@ -61,10 +60,6 @@ class StageHost(ComfyHost):
         reserve = min(free_bytes, management.get_free_memory(self.device) - margin)
         if reserve > 0 and self.patcher.is_dynamic():
             torch.empty(int(reserve), dtype=torch.uint8, device=self.device)
-
-    def is_out_of_memory(self, error: Exception) -> bool:
-        """Guards nest, and what an inner one has given up on is final."""
-        return not isinstance(error, DoesNotFitError) and super().is_out_of_memory(error)
 
     def abandon_forward(self) -> None:
         # A cast that failed halfway would otherwise count as prefetched, and its stale buffer be read.

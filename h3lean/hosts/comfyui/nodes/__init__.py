@@ -14,6 +14,7 @@ class H3LeanExtension(ComfyExtension):
     async def on_load(self) -> None:
         announce_unfinished()
         checkpoints.watch_prompts()
+        checkpoints.serve_saved_latents()
         films.order_prompts()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:

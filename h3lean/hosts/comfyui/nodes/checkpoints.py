@@ -235,6 +235,9 @@ def watch_prompts() -> None:
         return request
 
     PromptServer.instance.add_on_prompt_handler(on_prompt)
+
+
+def serve_saved_latents() -> None:
     PromptServer.instance.routes.get("/h3lean/latents")(_saved_latents)
 
 
