@@ -9,7 +9,7 @@ import statistics
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,6 @@ from h3lean.bench import synthetic, synthetic_vae
 from h3lean.compare import relative_error
 from h3lean.hosts.comfyui.decoding.vae import make_lean_vae
 from h3lean.hosts.comfyui.text.clip import make_lean_clip
-from h3lean.hosts.modules import replaced
 from h3lean.units import GIB
 
 from . import qwen
@@ -73,21 +72,7 @@ def small_card() -> Iterator[None]:
         management.soft_empty_cache()
 
 
-@contextmanager
-def half_depth(clip: Any) -> Iterator[None]:
-    model = clip.cond_stage_model.qwen3vl_32b.transformer
-    language, vision = model.model, model.visual
-    with ExitStack() as stack:
-        stack.enter_context(replaced(language, "layers", language.layers[: len(language.layers) // 2]))
-        stack.enter_context(replaced(vision, "blocks", vision.blocks[: (len(vision.blocks) + 1) // 2]))
-        features_after = sorted({index // 2 for index in vision.deepstack_visual_indexes})
-        stack.enter_context(replaced(vision, "deepstack_visual_indexes", features_after))
-        mergers = vision.deepstack_merger_list[: len(features_after)]
-        stack.enter_context(replaced(vision, "deepstack_merger_list", mergers))
-        yield
-
-
-def text_encoder(half: bool, miniature: bool) -> Rows:
+def text_encoder(miniature: bool) -> Rows:
     sizes = qwen.MINIATURE if miniature else qwen.Sizes()
     stock = qwen.load_clip(qwen.checkpoint(sizes, "nvfp4", management.get_torch_device()), sizes)
     lean, shrink = make_lean_clip(stock), 16 if miniature else 1
@@ -96,13 +81,13 @@ def text_encoder(half: bool, miniature: bool) -> Rows:
     def encode(clip: Any, tokens: Any) -> tuple[Tensor, float, float]:
         return measured(lambda: clip.encode_from_tokens_scheduled(tokens)[0][0])
 
-    def compared(pictures: list[tuple[int, int]], label: str = "") -> Rows:
+    def compared(pictures: list[tuple[int, int]]) -> Rows:
         """Lean runs twice. The second prompt is longer by a word, as after an edit, and stock gets that one."""
         images = [qwen.picture(height // shrink, width // shrink, next(SEEDS)) for height, width in pictures]
         first = encode(lean, stock.tokenize(PROMPT, images=images))[1]
         tokens = stock.tokenize(f"{PROMPT} Slowly", images=images)
         ours, seconds, peak = encode(lean, tokens)
-        name = f"{ours.shape[1]} tokens{label}"
+        name = f"{ours.shape[1]} tokens"
         yield f"{name}, lean", {"seconds": seconds, "first_seconds": first, "peak_gib": peak}
         theirs, stock_seconds, peak = encode(stock, tokens)
         encoded.append((tokens, {"lean": ours, "stock": theirs}))
@@ -112,10 +97,8 @@ def text_encoder(half: bool, miniature: bool) -> Rows:
     encoded: list[tuple[Any, dict[str, Tensor]]] = []
     with small_card():
         yield "loading", {"seconds": encode(stock, stock.tokenize("A fox", images=[noise(1, 64, 64, 3)]))[1]}
-        for pictures in PICTURES[:-1]:
+        for pictures in PICTURES:
             yield from surviving(compared(pictures))
-        with half_depth(stock) if half else ExitStack():
-            yield from surviving(compared(PICTURES[-1], ", HALF THE LAYERS" * half))
     tokens, outputs = encoded[0]
     exact, outputs["transformers_bf16"] = (
         qwen.in_transformers(stock, sizes, tokens, dtype) for dtype in (torch.float32, torch.bfloat16)
@@ -171,9 +154,9 @@ def surviving(rows: Rows) -> Rows:
 
 
 @torch.inference_mode()
-def main(output: Path, half: bool, miniature: bool) -> None:
+def main(output: Path, miniature: bool) -> None:
     results, start = Results(output), time.perf_counter()
-    for part in (text_encoder(half, miniature), vaes(miniature)):
+    for part in (text_encoder(miniature), vaes(miniature)):
         for name, row in surviving(part):
             row = row | {"at_second": time.perf_counter() - start}
             results[name] = {key: float(f"{each:.4g}") if type(each) is float else each for key, each in row.items()}

@@ -8,10 +8,12 @@ read after each round.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import random
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,9 +22,12 @@ import av
 
 from h3lean.geometry import Clip
 
-from .comfy_server import BYPASS, Graph, Patch, Server, lean, lora, serve
+from . import comfy_server
+from .comfy_server import BYPASS, Graph, Patch, Server, lora, serve
 from .full_size import write_models
 from .record import Results
+
+lean = functools.partial(comfy_server.lean, resume=True)
 
 
 @dataclass(frozen=True)
@@ -77,19 +82,24 @@ def stress(
 
     flags += ("--cache-classic",)  # the default cache keeps old outputs while RAM lasts
     chance = random.Random(0)
-    with serve(comfyui, base, *flags) as server:
-        expected = [settled(server, prompt)["digests"] for prompt in prompts]
+
+    def in_a_fresh_server() -> list[Any]:
+        (fresh := base / "fresh").mkdir(exist_ok=True)
+        with serve(comfyui, fresh, "--models-directory", str(base / "models"), *flags) as server:
+            return [settled(server, prompt)["digests"] for prompt in prompts]
+
+    expected = ThreadPoolExecutor(1).submit(in_a_fresh_server)
     with serve(comfyui, base, *flags) as server:
         for number in range(rounds):
-            differing = []
+            digests = {}
             for index in chance.sample(range(len(prompts)), len(prompts)):
                 if chance.random() < 0.3:
                     cancelled = server.queue(prompts[index].graph(steps=1000))
                     time.sleep(0.5)
                     server.request("/interrupt", {})
                     server.wait(cancelled)
-                result = settled(server, prompts[index], out_of_memory_at=chance.choice((0, 1, 2)))
-                differing += [index] * (result["digests"] != expected[index])
+                digests[index] = settled(server, prompts[index], out_of_memory_at=chance.choice((0, 1, 2)))["digests"]
+            differing = [index for index, each in enumerate(expected.result()) if digests[index] != each]
             results[f"round {number + 1}"] = {"differing": differing, **settled(server, prompts[0])["memory"]}
 
 

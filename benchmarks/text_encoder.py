@@ -1,8 +1,7 @@
 """The text encoder, repeated references and the VAE's smallest jobs, stock and lean in one run on a 12 GiB card.
 
-    python -m benchmarks.text_encoder COMFYUI_FOLDER RESULTS.json [half] [miniature]
+    python -m benchmarks.text_encoder COMFYUI_FOLDER RESULTS.json [miniature]
 
-With `half`, the longest prompt goes through half of the layers of both towers, which saves 20 seconds on an H100.
 `miniature` tries the script out, on any machine.
 """
 
@@ -32,4 +31,4 @@ if __name__ == "__main__":
         start_like_the_server(Path(folder).resolve(), Path(scratch))
         from .before_sampling import main
 
-        main(Path(output), "half" in options, "miniature" in options)
+        main(Path(output), "miniature" in options)

@@ -64,11 +64,16 @@ def compiled_int8_linear(x, weight, out_dtype, **_):
     return rounded and empty(len(x), len(weight), dtype=out_dtype)
 
 
+def compiled_rope(q, *args, **kwargs):
+    if q.dtype == torch.float32:
+        comfy_kitchen.backends.eager.rms_rope_split_half(q, *args, **kwargs)
+
+
 # What its CUDA wrappers allocate around their kernels. `tests/gpu` measures the real ones.
 COMPILED_KITCHEN = {
     "int8_linear": compiled_int8_linear,
     "quantize_int8_convrot_weight": lambda x, *_, **__: (x.to(torch.int8), empty(len(x), 1, dtype=torch.float32)),
-    "rms_rope_split_half_": lambda *_, **__: None,
+    "rms_rope_split_half_": compiled_rope,
 }
 
 

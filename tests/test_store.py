@@ -1,4 +1,5 @@
 import os
+import weakref
 import zlib
 from pathlib import Path
 
@@ -201,3 +202,8 @@ def test_what_the_cache_refuses(tmp_path, value, cause):
     with pytest.raises(CheckpointError, match=cause):
         Cache(tmp_path).put("a" * 64, value, 1000)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_loaded_latent_is_freed_without_a_garbage_collection(tmp_path):
+    video = weakref.ref(load_latent(save_latent(tmp_path / "a.h3latent", VIDEO, AUDIO)).video)
+    assert video() is None

@@ -175,7 +175,8 @@ class LibraryCosts(Costs):
         result = rows * columns * self.itemsize
         product = self._product(rows, self.widths.hidden, max(columns, 3 * self.widths.inner * self.opaque))
         copies = result + rows * columns * self.residual_itemsize + rows * self.widths.rotary * 16
-        rotating = 0 if self.triton_glue or self.compiled_kitchen else copies
+        in_place = self.triton_glue or (self.compiled_kitchen and self.itemsize == 2)  # Kitchen's takes no float32
+        rotating = 0 if in_place else copies
         return max(product + result * self.joins_parts, result + rotating) - (0 if has_place else result)
 
     def compacting(self, values: int) -> int:

@@ -31,19 +31,19 @@ def pack(value: Any, tensors: dict[str, Tensor]) -> Any:
 
 
 def unpack(packed: Any, tensors: Mapping[str, Tensor], nest: Nest) -> Any:
-    makers: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "streams": nest}
-
-    def visit(node: Any) -> Any:
-        if not isinstance(node, list):
-            return node
-        kind, content = node
-        if kind == "tensor":
-            return tensors[content]
-        if kind == "dict":
-            return {visit(key): visit(item) for key, item in content}
-        return makers[kind]([visit(item) for item in content])
-
     try:
-        return visit(packed)
+        return _unpack(packed, tensors, {"list": list, "tuple": tuple, "streams": nest})
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise CheckpointError("its record is malformed") from error
+
+
+def _unpack(node: Any, tensors: Mapping[str, Tensor], makers: Mapping[str, Callable[[Any], Any]]) -> Any:
+    """No closure: one that calls itself would keep the tensors until the next garbage collection."""
+    if not isinstance(node, list):
+        return node
+    kind, content = node
+    if kind == "tensor":
+        return tensors[content]
+    if kind == "dict":
+        return {_unpack(key, tensors, makers): _unpack(item, tensors, makers) for key, item in content}
+    return makers[kind]([_unpack(item, tensors, makers) for item in content])

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from ...errors import UnsupportedError
 from ...geometry import Layout, Widths
+from ...plan import EDGE_CHUNK
 from ...sampling.edges import edge_chunks, require_finite
 from ...sampling.step_cache import CachedForward
 from ..modules import uncompiled
@@ -165,6 +166,9 @@ class InFloat32(torch.overrides.TorchFunctionMode):
     """Runs float16 layers in float32. H3's text path and the input of its final layer overflow float16."""
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.linear and type(args[1]) is torch.nn.Parameter and args[-1] is None:
+            # A whole weight in float32 would take more than the rest of a short clip.
+            return torch.cat([function(args[0].float(), rows.float()) for rows in args[1].split(EDGE_CHUNK)], -1)
         if function in (torch.nn.functional.linear, torch.nn.functional.rms_norm):
             args, kwargs = tree_map_only(Tensor, Tensor.float, (args, kwargs))
         return function(*args, **(kwargs or {}))
