@@ -10,6 +10,7 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
+import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -281,24 +282,28 @@ def shrink(work: Workload, settings: Settings, plan: Plan) -> Plan | None:
 
 
 def refusal(work: Workload, settings: Settings, free_bytes: int, clip: Clip | None) -> DoesNotFitError:
-    """Say what the job needs, what is free and what would fit."""
-    limit = usable_bytes(settings, free_bytes)
-    source = "budget_gib allows" if limit < free_bytes else "is free for them"
+    """Say what to do, and then what the job needs and what is free."""
+    limit, needed = usable_bytes(settings, free_bytes), least_bytes(work, settings)
     fitting = bisect.bisect_right(
         range(1, work.tokens), limit, key=lambda tokens: least_bytes(replace(work, tokens=tokens), settings)
     )
-    advice = f"At most {fitting:,} tokens would fit" if fitting else "No clip would fit"
+    remedies = [f"raise budget_gib to {math.ceil(100 * needed / GIB) / 100}"] if needed <= free_bytes else []
     if clip and (shorter := clip.shortened_by(work.tokens - fitting)):
-        advice += f": {shorter.frames} frames at {shorter.width}x{shorter.height}"
+        remedies.append(f"shorten the clip to {shorter.frames} frames at {shorter.width}x{shorter.height}")
+    elif fitting:
+        remedies.append(f"use a smaller size or fewer references, for at most {fitting:,} tokens")
+    if (settings.heads_per_group or settings.chunk_tokens) and needed > least_bytes(work, Settings()):
+        remedies.append("set heads_per_group and chunk_tokens to 0")
+    advice = ", or ".join(remedies or ["close other programs that use the card"])
+    source = "budget_gib allows" if limit < free_bytes else "is free for them"
+    text = (
+        f"{advice[0].upper()}{advice[1:]}. This job has {work.tokens:,} tokens and needs at least "
+        f"{needed / GIB:.2f} GiB for activations, but only {max(limit, 0) / GIB:.2f} GiB {source}."
+    )
     if work.guests:
         alone = least_bytes(replace(work, guests=()), settings)
-        advice += f". Without {' and '.join(each.name for each in work.guests)}, it would need {alone / GIB:.2f} GiB"
-    if settings.heads_per_group or settings.chunk_tokens:
-        advice += ". Setting heads_per_group and chunk_tokens to 0 may need less"
-    return DoesNotFitError(
-        f"This job has {work.tokens:,} tokens and needs at least {least_bytes(work, settings) / GIB:.2f} GiB for "
-        f"activations, but only {max(limit, 0) / GIB:.2f} GiB {source}. {advice}."
-    )
+        text += f" Without {' and '.join(each.name for each in work.guests)}, it would need {alone / GIB:.2f} GiB."
+    return DoesNotFitError(text)
 
 
 def usable_bytes(settings: Settings, free_bytes: int) -> int:

@@ -112,11 +112,20 @@ def test_a_refusal_names_the_longest_clip_that_fits():
     message = str(refusal(work, Settings(), free, clip))
     assert "109,062 tokens" in message
     assert "1.50 GiB is free" in message
-    frames = int(re.search(r"(\d+) frames at 1344x768", message)[1])
+    frames = int(re.match(r"Shorten the clip to (\d+) frames at 1344x768", message)[1])
     fits = [
         choose(replace(work, tokens=Clip(1344, 768, n).tokens), Settings(), Room(free)) for n in (frames, frames + 17)
     ]
     assert [bool(plan) for plan in fits] == [True, False]
+
+
+def test_a_refusal_names_the_budget_that_is_enough():
+    work = workload(100_000, KITCHEN)
+    budget = float(re.match(r"Raise budget_gib to (\S+),", str(refusal(work, Settings(budget_gib=1), 8 * GIB, None)))[1])
+    assert [bool(choose(work, Settings(budget_gib=each), Room(8 * GIB))) for each in (budget, budget - 0.01)] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(

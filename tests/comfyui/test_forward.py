@@ -70,7 +70,7 @@ def test_the_host_is_told_the_planned_working_set(model, monkeypatch):
 
 def test_a_job_that_cannot_fit_is_refused_before_anything_loads(model, monkeypatch):
     monkeypatch.setattr("comfy.model_management.load_models_gpu", lambda *_, **__: pytest.fail("weights were loaded"))
-    with pytest.raises(h3lean.DoesNotFitError, match=r"needs at least .* only 0\.10 GiB .* \d+ frames at 1344x768"):
+    with pytest.raises(h3lean.DoesNotFitError, match=r"\d+ frames at 1344x768.* needs at least .* only 0\.10 GiB"):
         sample(lean(model, budget_gib=0.1), Clip(1344, 768, 362))
 
 
