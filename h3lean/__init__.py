@@ -28,7 +28,7 @@ __all__ = [
     "save_latent",
     "save_video",
 ]
-__version__ = "0.3.2"
+__version__ = "0.4.0"
 
 Module = TypeVar("Module")
 

@@ -121,7 +121,9 @@ def test_a_refusal_names_the_longest_clip_that_fits():
 
 def test_a_refusal_names_the_budget_that_is_enough():
     work = workload(100_000, KITCHEN)
-    budget = float(re.match(r"Raise budget_gib to (\S+),", str(refusal(work, Settings(budget_gib=1), 8 * GIB, None)))[1])
+    budget = float(
+        re.match(r"Raise budget_gib to (\S+),", str(refusal(work, Settings(budget_gib=1), 8 * GIB, None)))[1]
+    )
     assert [bool(choose(work, Settings(budget_gib=each), Room(8 * GIB))) for each in (budget, budget - 0.01)] == [
         True,
         False,
