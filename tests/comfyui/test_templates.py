@@ -24,7 +24,7 @@ TEMPLATES = [
     "video_fastvideo_fasth3_i2v",
     "video_fasth3_ominiref_r2v",
 ]
-WIDTH, HEIGHT, FRAMES, STEPS = 96, 64, 22, 2
+WIDTH, HEIGHT, FRAMES, STEPS = 288, 64, 22, 2  # two tiles, since the host decodes a single one
 CLOSE = 0.03  # two correct INT8 paths round differently
 
 
