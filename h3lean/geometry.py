@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeVar
+
+Number = TypeVar("Number", int, float)
 
 FPS = 24
 AUDIO_LATENTS_PER_SECOND = 40
@@ -146,6 +151,12 @@ def ceil_div(a: int, b: int) -> int:
 def padded_rank(rank: int) -> int:
     """Our INT8 product gives its results in pairs of tiles."""
     return ceil_div(rank, 2 * TILE) * 2 * TILE
+
+
+def consecutive(numbers: Iterable[Number]) -> list[list[Number]]:
+    """Rising numbers, in runs with no gap."""
+    groups = itertools.groupby(enumerate(numbers), lambda each: each[1] - each[0])
+    return [[number for _, number in group] for _, group in groups]
 
 
 def spans(total: int, step: int) -> list[slice]:

@@ -69,6 +69,11 @@ class Guest:
     held: int = 0  # throughout a block
     attending: int = 0  # while it computes the attention in our place
 
+    @classmethod
+    def of_attention(cls, name: str, widths: Widths, itemsize: int) -> Guest:
+        """Taken to need what a host's own attention would."""
+        return cls(name, attending=(2 * widths.hidden + 6 * widths.inner) * itemsize)
+
 
 @dataclass(frozen=True)
 class Workload:

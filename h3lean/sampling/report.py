@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import logging
 import statistics
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
 
+from ..geometry import consecutive
 from ..plan import Plan, peak_bytes, pool_bytes
 from ..units import GIB
 from .job import Job
@@ -136,6 +136,5 @@ def _facts(job: Job, plan: Plan) -> dict[str, str]:
 
 def _runs(steps: set[float]) -> str:
     """Such as 5-7, 9."""
-    groups = itertools.groupby(enumerate(sorted(steps)), lambda each: each[1] - each[0])
-    runs = ([step for _, step in group] for _, group in groups)
+    runs = consecutive(sorted(steps))
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 from contextlib import suppress
@@ -11,6 +10,7 @@ from pathlib import Path, PureWindowsPath
 
 from ..errors import CheckpointError
 from ..files import is_file, openable, stamp
+from ..geometry import consecutive
 from . import listing, tokens
 
 SEGMENTS = range(1, 10000)
@@ -93,8 +93,7 @@ def saved_segments(root: Path, prefix: str) -> list[int]:
 
 def spans_of(segments: list[int]) -> str:
     """Short however many there are: `1 to 40, 42`."""
-    runs = [[each for _, each in run] for _, run in itertools.groupby(enumerate(segments), lambda at: at[1] - at[0])]
-    spans = [f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    spans = [f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in consecutive(segments)]
     return ", ".join(spans[:MOST_SPANS]) + (f" and more, up to {segments[-1]}" if spans[MOST_SPANS:] else "")
 
 

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ..errors import UnsupportedError
 from ..geometry import Clip
+from ..store.container import is_finite
 from .encodings import CRF, encoding_for
 from .frames import Sink
-from .latents import is_finite, require_latent
+from .latents import require_latent
 from .mp4 import mp4_file
 from .sound import DecodeSound, Soundtrack, levelled, samples_in
 

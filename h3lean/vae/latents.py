@@ -6,12 +6,14 @@ from torch import Tensor
 
 from ..errors import NonFiniteError, UnsupportedError
 from ..geometry import AUDIO_CHANNELS, FIRST_FRAMES, FRAME_STEP, LATENT_STEP, VIDEO_CHANNELS
+from ..store.container import is_finite
+from ..store.latent import is_sound
 
 
 def kind_of(latent: Tensor) -> str | None:
     if latent.numel() and latent.ndim == 5 and latent.shape[1] == VIDEO_CHANNELS:
         return "video"
-    return "audio" if latent.numel() and latent.ndim == 4 and latent.shape[1:3] == (AUDIO_CHANNELS, 2) else None
+    return "audio" if latent.numel() and is_sound(latent) else None
 
 
 def require_latent(latent: Tensor, kind: str, finite: bool = True) -> None:
@@ -21,11 +23,6 @@ def require_latent(latent: Tensor, kind: str, finite: bool = True) -> None:
         raise UnsupportedError(f"H3's {kind} VAE was given {what}.")
     if finite and not is_finite(latent):
         raise NonFiniteError(f"The {kind} latent holds NaN or infinity, so sampling failed before the decode.")
-
-
-def is_finite(latent: Tensor) -> bool:
-    """With no tensor of the latent's size, as `isfinite` would make."""
-    return bool(latent.amin().isfinite() and latent.amax().isfinite())
 
 
 def as_stereo(audio: Tensor | None) -> Tensor | None:

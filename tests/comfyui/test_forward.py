@@ -12,7 +12,7 @@ import h3lean
 from h3lean import Sparse
 from h3lean.bench import in_comfyui, synthetic
 from h3lean.geometry import Clip
-from h3lean.plan import EDGE_CHUNK
+from h3lean.plan import EDGE_CHUNK, HOLES_IN_PEAK
 from h3lean.sampling.schedule import Schedule
 
 
@@ -66,7 +66,8 @@ def test_the_host_is_told_the_planned_working_set(model, monkeypatch):
     patched = lean(model)
     sample(patched, **references())
     assert requests[0]["memory_required"] == requests[0]["minimum_memory_required"]
-    assert 1 < requests[0]["memory_required"] / record(patched).plan.peak_bytes < 1.2
+    peak = record(patched).plan.peak_bytes
+    assert requests[0]["memory_required"] == peak + int(HOLES_IN_PEAK * peak)
 
 
 def test_a_job_that_cannot_fit_is_refused_before_anything_loads(model, monkeypatch):

@@ -23,7 +23,7 @@ def load_as_told(error):
     from h3lean.hosts.comfyui.checkpoints import latents
 
     prefix, segment, frames = re.search(r"prefix (.+), segment_index (\d+), expected_frames (\d+)", str(error)).groups()
-    return latents.load(prefix, int(segment), int(frames))
+    return latents.to_host(latents.read(prefix, int(segment), int(frames))[1])
 
 
 def test_out_of_memory_stays_out_of_memory_and_says_where_the_latent_is(rescued, tmp_path):

@@ -52,7 +52,7 @@ def request(blocks: Any, layout: Layout, widths: Widths, text: Tensor, timesteps
     if len(text) > 1:
         guests.append(Guest("the rest of the batch", held=(len(text) - 1) * row))
     if any(_has_foreign_attention(block.attn) for block in blocks):
-        guests.append(Guest("the custom attention processor", attending=2 * row + 6 * widths.inner * text.itemsize))
+        guests.append(Guest.of_attention("the custom attention processor", widths, text.itemsize))
     if any(map(_is_observed, blocks)):
         guests.append(Guest("the hooks on the blocks", held=3 * len(text) * row))
     return Request(

@@ -92,9 +92,5 @@ def read(name: str, segment: int, expected_frames: int) -> tuple[Path, store.Lat
     return path, store.load(path, segment, expected_frames, NestedTensor, needs_picture=False)
 
 
-def load(prefix: str, segment: int, expected_frames: int) -> dict[str, Any]:
-    return to_host(read(prefix, segment, expected_frames)[1])
-
-
 def _nested(video: Any, audio: Any) -> Any:
     return video if audio is None else NestedTensor([video, audio])

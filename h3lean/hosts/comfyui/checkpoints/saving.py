@@ -53,7 +53,7 @@ async def fingerprint(graph: Any, node_id: str) -> str:
     above = {name: node for each in sharing for name, node in ancestry(graph, each).items()}
     changes = IsChangedCache("", graph, None)
     states = {each: await changes.get(each) for each in above if each not in savers}
-    key = digest(above, states, _with_widgets(graph, str(target(node_id)[0])))
+    key = digest(above, states, with_widgets(graph, str(target(node_id)[0])))
     if key not in _claims or any(stamp(path) != written for path, written in _claims[key].stamps.items()):
         _claims[key] = Claim()
     _running.setdefault(graph, {})[node_id] = _claims[key]
@@ -69,7 +69,7 @@ def save(
         latent = latents.with_origin(replace(latents.from_host(samples), segment=segment, label=label))
         with store.explained("The latent was not saved"):
             store.check(latent)
-        prefix = tokens.with_time(tokens.with_values(_with_widgets(graph, prefix), vars(latent.clip)))
+        prefix = tokens.with_time(tokens.with_values(with_widgets(graph, prefix), vars(latent.clip)))
         path = names.path_of(root, prefix, segment, names.MYANG if myang_name else names.OURS)
         kept = earlier.save(path, latent)
         if names.look_up(root, prefix, segment) != path:  # it was there already, but the other name is newer
@@ -79,7 +79,7 @@ def save(
     return f"Saved {latents.name_of(path)}" + (f"\nThe earlier file is kept as {latents.name_of(kept)}" if kept else "")
 
 
-def _with_widgets(graph: Any, prefix: str) -> str:
+def with_widgets(graph: Any, prefix: str) -> str:
     """The frontend fills in `%KSampler.seed%` for ComfyUI's own Save nodes alone. A node goes by type or by title."""
     nodes = list(graph.get_original_prompt().values()) if "%" in prefix else []
     named = [(node["class_type"], node) for node in nodes]

@@ -13,7 +13,7 @@ from ....errors import UnsupportedError
 from ....store import names, tokens
 from ....vae.mp4 import copy_streams
 from ..checkpoints.graph import running_graph
-from ..checkpoints.saving import _with_widgets
+from ..checkpoints.saving import with_widgets
 from .temporary import DecodedVideo
 
 
@@ -24,7 +24,7 @@ def save_video(video: Any, prefix: str, prompt: Any, extra_info: dict[str, Any] 
             "H3 Lean Save Video takes its video straight from H3 Lean Decode Video or H3 Lean Decode Segments. "
             "Use Save Video for any other."
         )
-    prefix = names.tidied(tokens.with_time(_with_widgets(running_graph(), prefix)))
+    prefix = names.tidied(tokens.with_time(with_widgets(running_graph(), prefix)))
     source = video.get_stream_source()
     folder, stem, counter, subfolder, _ = folder_paths.get_save_image_path(
         prefix, folder_paths.get_output_directory(), *video.get_dimensions()

@@ -31,7 +31,7 @@ def _file_inputs(prefix_tooltip: str) -> list[Any]:
     ]
 
 
-def _check_prefix(prefix: Any, check: Callable[[str], Any]) -> bool | str:
+def check_prefix(prefix: Any, check: Callable[[str], Any]) -> bool | str:
     try:
         if prefix is not None:  # otherwise it is computed
             check(str(prefix))
@@ -84,7 +84,7 @@ class H3LeanSaveLatent(io.ComfyNode):
     def validate_inputs(cls, filename_prefix: Any) -> bool | str:
         from ..checkpoints import saving
 
-        return _check_prefix(filename_prefix, saving.require_writable)
+        return check_prefix(filename_prefix, saving.require_writable)
 
     @classmethod
     async def fingerprint_inputs(cls, **_: Any) -> str:
@@ -131,7 +131,7 @@ class H3LeanLoadLatent(io.ComfyNode):
     def validate_inputs(cls, filename_prefix: Any) -> bool | str:
         from ..checkpoints import loading
 
-        return _check_prefix(filename_prefix, loading.state_of)
+        return check_prefix(filename_prefix, loading.state_of)
 
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> Any:

@@ -9,7 +9,7 @@ from server import PromptServer
 
 from ....store import names
 from ..checkpoints.graph import running_graph
-from .checkpoints import _check_prefix
+from .checkpoints import check_prefix
 from .decoding import encoding_inputs, vae_inputs, video_output
 
 
@@ -92,7 +92,7 @@ class H3LeanDecodeSegments(io.ComfyNode):
     def validate_inputs(cls, filename_prefix: Any) -> bool | str:
         from ..decoding import segments
 
-        return _check_prefix(filename_prefix, segments.first_file)
+        return check_prefix(filename_prefix, segments.first_file)
 
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> str:
@@ -147,7 +147,7 @@ class H3LeanSaveVideo(io.ComfyNode):
     def validate_inputs(cls, filename_prefix: Any) -> bool | str:
         from ..checkpoints.saving import require_writable
 
-        return _check_prefix(filename_prefix, require_writable)
+        return check_prefix(filename_prefix, require_writable)
 
     @classmethod
     def execute(cls, video: Any, filename_prefix: str) -> io.NodeOutput:

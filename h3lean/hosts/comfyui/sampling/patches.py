@@ -60,8 +60,7 @@ def guests(patcher: Any, widths: Widths, itemsize: int) -> tuple[Guest, ...]:
     """Other packs' code is taken to need what the host's would."""
     blocks, row, found = blocks_of(network_of(patcher)), widths.hidden * itemsize, []
     if block := next(filter(has_foreign_attention, blocks), None):
-        attending = 2 * row + 6 * widths.inner * itemsize
-        found.append(Guest(f"the attention patch of {_author(block.attn.forward)}", attending=attending))
+        found.append(Guest.of_attention(f"the attention patch of {_author(block.attn.forward)}", widths, itemsize))
     if block := next(filter(keeps_host_block, blocks), None):
         patched = next(filter(has_own_forward, (block.mlp, block.norm1, block.norm2)), block)
         found.append(Guest(f"the block patch of {_author(patched.forward)}", held=3 * row))

@@ -25,7 +25,7 @@ from .forward import lean_forwards, why_not_lean
 logger = logging.getLogger("h3lean")
 
 # The host shrinks a larger picture.
-PIXELS_PER_TOKEN, MOST_PICTURE_TOKENS = 32 * 32, 12544
+PICTURE_TOKEN_AREA, MOST_PICTURE_TOKENS = 32 * 32, 12544
 
 
 def make_lean_clip(clip: Any) -> Any:
@@ -119,7 +119,7 @@ def _length(tokens: Mapping[str, Any]) -> int:
 
     def length(token: Any) -> int:
         if isinstance(token, dict) and token["type"] == "image":
-            return min(token["data"].shape[1:3].numel() // PIXELS_PER_TOKEN, MOST_PICTURE_TOKENS)
+            return min(token["data"].shape[1:3].numel() // PICTURE_TOKEN_AREA, MOST_PICTURE_TOKENS)
         return 1
 
     return max(1, sum(length(token) for prompt in tokens["qwen3vl_32b"] for token, *_ in prompt))
