@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,10 @@ from .. import load_latent, optimize
 from ..errors import DoesNotFitError, UnsupportedError
 from ..hosts.diffusers.vae_files import load_audio_vae, load_video_vae
 from ..hosts.diffusers.video import decoders
+from ..store.latent import Latent
 from ..store.names import spans_of
 from ..vae.encodings import encoding_for
-from ..vae.film import Film, Segment, Streams
+from ..vae.film import Film, Segment
 from ..weights.formats import is_quantized
 from .outputs import require_replaceable
 
@@ -35,9 +35,10 @@ def run(
     encoding_for(output, format, crf)
     require_replaceable(output, force, inputs=[*files, vae, *filter(None, [audio_vae])])
     place = _device(device)
-    if len(files) > 1 and not allow_gaps:
-        _refuse_gaps([load_latent(file).segment for file in files])
-    film = Film([Segment.checked(str(file), functools.partial(_streams, file)) for file in files], overlap_frames)
+    latents = list(map(load_latent, files))  # all are checked before the long decode, and are small beside the VAE
+    if not allow_gaps:
+        _refuse_gaps([latent.segment for latent in latents])
+    film = Film(list(map(_segment, files, latents)), overlap_frames)
     if film.has_audio != (audio_vae is not None):
         lack = "no --audio-vae was given" if audio_vae is None else "no audio was saved with it"
         print(f"h3lean: the video will be silent, because {lack}.", file=sys.stderr)
@@ -51,9 +52,8 @@ def run(
     print(f"Wrote {film.frames} frames to {output}")
 
 
-def _streams(file: Path) -> Streams:
-    latent = load_latent(file)
-    return latent.video, latent.audio
+def _segment(file: Path, latent: Latent) -> Segment:
+    return Segment.checked(str(file), lambda: (latent.video, latent.audio))
 
 
 def _refuse_gaps(segments: list[int]) -> None:
