@@ -1,6 +1,7 @@
 """ComfyUI's real frontend in headless Chromium."""
 
 import shutil
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,6 +19,8 @@ def browsing(comfyui, base):
     if not chromium:
         pytest.skip("needs Chromium on the PATH")
     static = str(Path(frontend.__file__).with_name("static"))
+    (base / "custom_nodes").mkdir()
+    shutil.copy(Path(__file__).with_name("data") / "hold_queue.py", base / "custom_nodes")
     with installed(comfyui, base, "--front-end-root", static) as server, playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=QUIET)
         yield Frontend(server, browser.new_page(viewport={"width": 1900, "height": 1000}))
@@ -34,6 +37,13 @@ class Frontend:
         settings = {"Comfy.TutorialCompleted": True, "Comfy.Locale": language, "Comfy.Minimap.Visible": False}
         self.server.request("/settings", {**settings, "Comfy.Workflow.Persist": False})
         self.page.goto(self.server.url)
+        self._wait_until_ready()
+
+    def reload(self):
+        self.page.reload()
+        self._wait_until_ready()
+
+    def _wait_until_ready(self):
         self.page.wait_for_function("window.app?.vueAppReady && !!window.LiteGraph?.registered_node_types.H3LeanModel")
         self.page.wait_for_function("!!app.extensionManager.workflow.activeWorkflow && !app.extensionManager.spinner")
 
@@ -149,11 +159,18 @@ class Frontend:
         yield
         held[0].continue_()
 
-    def press_run(self):
+    @contextmanager
+    def queue_held_up(self):
+        """What is queued meanwhile starts only afterwards."""
+        with tempfile.NamedTemporaryFile(dir=self.server.log.parent) as file:
+            self.server.queue({"0": {"class_type": "HoldQueue", "inputs": {"file": file.name}}})
+            yield
+
+    def press_run(self, accepted=True):
         self._listen()
         with self.page.expect_response(lambda reply: reply.url.endswith("/prompt") and reply.request.post_data) as sent:
             self.page.get_by_test_id("queue-button").click()
-        assert sent.value.ok, sent.value.text()
+        assert sent.value.ok == accepted, sent.value.text()
 
     def _listen(self):
         self.page.evaluate(

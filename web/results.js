@@ -1,22 +1,16 @@
-// Decides which texts belong to which open workflow. ComfyUI's own progress text goes to whichever tab is in front.
+// Decides which texts each open workflow shows. ComfyUI's own progress text goes to whichever tab is in front.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { findRuns, isInFront, noteQueueing, runs, runsBeforeReload, tabs } from "./runs.js";
 import { showNotes } from "./text_boxes.js";
 
-const runs = new Map(); // by prompt id: { tab, prompt, notes }
-const latest = new WeakMap(); // by tab: its run that started last
+const started = []; // the runs, in the order in which they began
 const made = new Map(); // by recipe: the notes of the node that last ran it
 
-// A run's first events can arrive before the reply that tells us its id, so everything waits its turn.
+// A run's events can arrive while we still ask the server about it, so everything waits its turn.
 let turn = Promise.resolve();
 const inTurn = (work) => (turn = turn.then(work).then(paint).catch(console.error));
-const on = (event, handle) =>
-  api.addEventListener(event, ({ detail }) =>
-    inTurn(() => runs.has(detail.prompt_id) && handle(runs.get(detail.prompt_id), detail)),
-  );
-
-const tabs = () => app.extensionManager.workflow;
-const paint = () => showNotes(latest.get(tabs().activeWorkflow)?.notes ?? []);
+const paint = () => showNotes(started.findLast(isInFront)?.notes ?? []);
 
 /** A node and all above it, as ComfyUI's cache tells them apart. */
 function recipe(prompt, id) {
@@ -27,26 +21,31 @@ function recipe(prompt, id) {
   return JSON.stringify([...ids].map((each) => [each, prompt[each]?.class_type, prompt[each]?.inputs]));
 }
 
-function add(run, { node, author, ran, text, state }) {
+function add(run, { node, author, ran = author, text, state }) {
   const others = run.notes.filter((each) => each.node !== node || each.author !== author);
   run.notes = [...others, { node, author, ran, text, state, type: run.prompt[node]?.class_type }];
   made.set(recipe(run.prompt, author), run.notes.filter((each) => each.author === author));
 }
 
-function start(run, { nodes: cached }) {
+function start(run, { nodes: cached = [] } = {}) {
   for (const id of Object.keys(run.prompt)) {
     const key = recipe(run.prompt, id);
     if (!cached.includes(id)) made.delete(key);
     run.notes.push(...(made.get(key) ?? []).map((note) => ({ ...note, state: "reused" })));
   }
-  latest.set(run.tab, run);
+  started.push(run);
+}
+
+function finish(run) {
+  run.ended = true;
 }
 
 function stop(run, { executed = [] }) {
   for (const note of run.notes) if (!note.state && !executed.includes(note.ran)) note.state = "stopped";
+  finish(run);
 }
 
-/** ComfyUI sends a cached node's text again, which a page that was reloaded has not seen. */
+/** ComfyUI sends a cached node's text again, which a new page has not seen. */
 function addResent(run, { node, output }) {
   const kind = LiteGraph.registered_node_types[run.prompt[node]?.class_type];
   if (output?.text && kind?.nodeData.python_module === ours() && !run.notes.some((each) => each.node === node)) {
@@ -56,44 +55,43 @@ function addResent(run, { node, output }) {
 
 const ours = () => LiteGraph.registered_node_types.H3LeanModel.nodeData.python_module;
 
-/** Only here are a run's id and its tab known together: two tabs of one template have the same workflow id. */
-function followSubmissions() {
-  const submit = api.queuePrompt;
-  api.queuePrompt = function (number, data, ...rest) {
-    const run = { tab: tabs().activeWorkflow, prompt: data.output, notes: [] };
-    const reply = submit.call(this, number, data, ...rest);
-    inTurn(() => reply.then(({ prompt_id }) => runs.set(prompt_id, run), () => refuse(run)));
-    return reply;
-  };
+const ENDINGS = { execution_success: finish, execution_error: stop, execution_interrupted: stop };
+const HANDLERS = { execution_cached: start, h3lean_texts: add, executed: addResent, ...ENDINGS };
+
+/** Goes through a run again, from what the server kept of it. */
+function replay({ run, texts = {}, outputs = {}, status }) {
+  const messages = Object.fromEntries(status?.messages ?? []);
+  start(run, messages.execution_cached);
+  for (const [node, authors] of Object.entries(texts)) {
+    for (const [author, text] of Object.entries(authors)) add(run, { node, author, text });
+  }
+  for (const [node, output] of Object.entries(outputs)) addResent(run, { node, output });
+  for (const [event, detail] of Object.entries(messages)) ENDINGS[event]?.(run, detail);
 }
 
-/** What was said of nodes that have changed since is no longer true. */
-function refuse({ tab, prompt }) {
-  const run = latest.get(tab);
-  if (run) run.notes = run.notes.filter(({ author }) => recipe(run.prompt, author) === recipe(prompt, author));
-}
-
-/** Runs that were queued before the page was reloaded. */
-async function adopt(promptId) {
-  const queue = await (await api.fetchApi("/queue")).json();
-  const [, , prompt, extra] = queue.queue_running.find(([, id]) => id === promptId) ?? [];
-  const id = extra?.extra_pnginfo?.workflow?.id;
-  const tab = [tabs().activeWorkflow, ...tabs().openWorkflows].find((each) => id && each?.activeState?.id === id);
-  if (tab) latest.set(tab, runs.set(promptId, { tab, prompt, notes: [] }).get(promptId));
+/** No event tells of a prompt that the server refuses, so the old texts are marked as soon as Run is pressed. */
+function markAsPast(run) {
+  if (run?.ended) for (const note of run.notes) note.state ??= "past";
 }
 
 app.registerExtension({
   name: "h3lean.results",
   setup() {
-    followSubmissions();
-    api.addEventListener("h3lean_texts", ({ detail }) =>
-      inTurn(() => runs.has(detail.prompt_id) || adopt(detail.prompt_id)),
-    );
-    on("h3lean_texts", add);
-    on("execution_cached", start);
-    on("executed", addResent);
-    on("execution_error", stop);
-    on("execution_interrupted", stop);
+    inTurn(async () => (await runsBeforeReload()).forEach(replay));
+    api.addEventListener("promptQueueing", () => {
+      const run = started.findLast(isInFront);
+      noteQueueing();
+      inTurn(() => markAsPast(run));
+    });
+    api.addEventListener("promptQueued", () => inTurn(() => findRuns()));
+    for (const [event, handle] of Object.entries(HANDLERS)) {
+      api.addEventListener(event, ({ detail }) =>
+        inTurn(async () => {
+          if (!runs.has(detail.prompt_id)) await findRuns(detail.prompt_id);
+          if (runs.has(detail.prompt_id)) handle(runs.get(detail.prompt_id), detail);
+        }),
+      );
+    }
     // A switch of tabs, and an undo, build the nodes anew and end with this action.
     tabs().$onAction(({ name, after }) => name === "openWorkflow" && after(() => inTurn()));
   },

@@ -9,7 +9,11 @@ const MARGIN = 10;
 const STYLE = `box-sizing: border-box; padding: 4px 8px; border-radius: 6px; overflow-y: auto; font: 12px/16px sans-serif;
   white-space: pre-wrap; overflow-wrap: anywhere; user-select: text; cursor: text;
   color: var(--input-text); background: var(--comfy-input-bg);`;
-const STATES = { reused: "From an earlier run, whose result ComfyUI reused:", stopped: "The run stopped here:" };
+const STATES = {
+  reused: "From an earlier run, whose result ComfyUI reused:",
+  stopped: "The run stopped here:",
+  past: "From the run before:",
+};
 
 let shown = new Map(); // by node: its text
 

@@ -31,7 +31,7 @@ def frontend(session, tmp_path):
     session.errors.clear()
     yield session
     session.page.screenshot(path=tmp_path / "screenshot.png")
-    for setting in ("Comfy.VueNodes.Enabled", "Comfy.RightSidePanel.IsOpen"):
+    for setting in ("Comfy.VueNodes.Enabled", "Comfy.RightSidePanel.IsOpen", "Comfy.Workflow.Persist"):
         session.setting(setting, False)
     assert session.errors == []
 
@@ -97,10 +97,56 @@ def test_a_report_stays_with_its_tab_and_is_in_the_history(frontend):
     assert [report] in [list(each.values()) for each in entry["prompt"][3]["h3lean_texts"].values()]
 
 
+def test_the_pages_way_of_queueing_is_not_replaced(frontend):
+    assert not frontend.page.evaluate("[app, app.api].some(each => Object.hasOwn(each, 'queuePrompt'))")
+
+
+def test_waiting_runs_and_a_reload_leave_each_report_with_its_tab(frontend):
+    def check_reports():
+        for tab, size in reversed(tabs.items()):
+            frontend.switch_to(tab)
+            frontend.shown(size).wait_for()
+        assert "ComfyUI reused" in frontend.shown("64x64x39").inner_text()
+
+    frontend.start("en")
+    frontend.setting("Comfy.Workflow.Persist", True)
+    tabs = {}
+    with frontend.queue_held_up():
+        open_tiny(frontend, seed=105)
+        for crf in (23, 30):
+            frontend.set_everywhere(crf=crf)
+            frontend.press_run()
+        tabs[frontend.tab()] = "64x64x39"
+        open_tiny(frontend, seed=105)  # the same workflow, with the same ids
+        frontend.set_everywhere(width=96)
+        frontend.press_run()
+        tabs[frontend.tab()] = "96x64x39"
+    check_reports()
+    frontend.reload()
+    check_reports()
+
+    open_tiny(frontend, seed=105)
+    frontend.switch_to(frontend.tab())
+    assert REPORT not in frontend.widgets("H3LeanModel")
+
+
+def test_a_run_that_was_queued_before_a_reload_shows_its_report(frontend):
+    frontend.setting("Comfy.Workflow.Persist", True)
+    with frontend.queue_held_up():
+        open_tiny(frontend, seed=106)
+        frontend.set_everywhere(height=96)
+        frontend.press_run()
+        frontend.reload()
+    frontend.shown("64x96x39").wait_for()
+
+
 def test_a_report_is_that_of_the_result_in_use(frontend):
     open_tiny(frontend, seed=102)
     frontend.run()
     frontend.shown("64x64x39").wait_for()
+    frontend.set_everywhere(crf=99)
+    frontend.press_run(accepted=False)
+    frontend.shown(re.compile("From the run before.*64x64x39", re.S)).wait_for()
     frontend.set_everywhere(crf=30)
     frontend.run()
     frontend.shown(re.compile("ComfyUI reused.*64x64x39", re.S)).wait_for()

@@ -12,6 +12,7 @@ from comfy_execution.utils import get_executing_context
 
 from .checkpoints.graph import class_of, links, running_graph
 from .environment import is_ours
+from .prompt_queue import running_submission
 
 KEY = "h3lean_texts"
 
@@ -45,12 +46,11 @@ def _show(text: str, choose: Callable[[Any, str], str]) -> None:
     graph, server = running_graph(), PromptServer.instance
     node, author = map(graph.get_display_node_id, (choose(graph, running.node_id), running.node_id))
     message = {"prompt_id": running.prompt_id, "node": node, "author": author, "ran": running.node_id, "text": text}
-    for _, prompt_id, _, extra_data, *_ in server.prompt_queue.get_current_queue_volatile()[0]:
-        if prompt_id == running.prompt_id:
-            # A node's outputs are closed once it has run, and a model node runs before its sampler. This goes into
-            # /history too, even if the run fails. It is replaced whole, since the server's thread may be reading it.
-            texts = _texts.get(graph, {})
-            extra_data[KEY] = _texts[graph] = {**texts, node: {**texts.get(node, {}), author: text}}
+    if submission := running_submission(running.prompt_id):
+        # A node's outputs are closed once it has run, and a model node runs before its sampler. This goes into
+        # /history too, even if the run fails. It is replaced whole, since the server's thread may be reading it.
+        texts = _texts.get(graph, {})
+        submission.extra_data[KEY] = _texts[graph] = {**texts, node: {**texts.get(node, {}), author: text}}
     if server.client_id is not None:  # otherwise it would go to every open page
         server.send_sync(KEY, message, server.client_id)
 

@@ -17,6 +17,7 @@ from ....files import is_file
 from ....store.runs import KeptRun, kept_runs
 from ..checkpoints import caches
 from ..checkpoints.graph import ancestry, digest
+from ..prompt_queue import running_submission
 
 POLL_SECONDS = 0.25
 LATEST_PROMPTS = 64
@@ -39,13 +40,10 @@ def folder() -> Path:
 
 def workflow_of(prompt_id: str) -> Any:
     """A prompt from the API has none, and the frontend opens the prompt itself too."""
-    running, _ = PromptServer.instance.prompt_queue.get_current_queue_volatile()
-    item = next((each for each in running if each[1] == prompt_id), None)
-    if args.disable_metadata or not item:
+    if args.disable_metadata or not (submission := running_submission(prompt_id)):
         return None
-    _, _, prompt, extras, *_ = item
-    embedded = extras.get("extra_pnginfo")
-    return (embedded.get("workflow") if isinstance(embedded, dict) else None) or prompt
+    embedded = submission.extra_data.get("extra_pnginfo")
+    return (embedded.get("workflow") if isinstance(embedded, dict) else None) or submission.prompt
 
 
 def settle_later(run: KeptRun, prompt_id: str, graph: Any, sampler: str) -> None:
