@@ -44,6 +44,8 @@ def launch_all(tokens, heads):
     rotary = operands.Rotary(zeros(2, 128), 1e-5, zeros(tokens, 48, 2, 2))
     for out in (None, zeros(tokens, 384 * heads)):
         load("kernels.portable.heads").finish_heads(zeros(tokens, 384 * heads), rotary, out, False)
+    weight = operands.Quantized.empty(256 * heads, 768 * heads, 1, "cpu")
+    load("kernels.portable.merge").merge_(weight, zeros(32 * heads, 768 * heads), zeros(256 * heads, 32 * heads))
     padding = load("kernels.portable.padding")
     for affine in (None, padding.GroupNorm(zeros(128), zeros(128), 1e-6)):
         padding.norm_and_pad(zeros(1, 128, 2, heads, heads + 1), affine, heads % 4 // 2, heads % 4)

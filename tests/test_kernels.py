@@ -14,7 +14,7 @@ from h3lean.backends.eager import EagerBackend
 from h3lean.backends.library import LibraryBackend
 from h3lean.backends.sparse import make_pattern
 from h3lean.kernels.operands import Gate, Norm, Quantized, Rotary, TokenRows
-from h3lean.kernels.portable import heads, modulate, quantize, residual, routing, scores, swiglu
+from h3lean.kernels.portable import heads, merge, modulate, quantize, residual, routing, scores, swiglu
 
 pytest.importorskip("triton")
 
@@ -158,3 +158,31 @@ def test_every_glue_kernel_has_a_self_test_that_passes():
         name.startswith(("_", "add")) and not name.startswith("__") for name in vars(LibraryBackend)
     )
     assert max(error(check.kernel(), check.twin()) for check in each) < ROUNDING
+
+
+def lora_on_int8(size):
+    """`size` is the change of a weight, in INT8 steps."""
+    weight, down, up = quantize.quantize_torch(randn(256, 512)), randn(128, 512, seed=1), randn(256, 128, seed=2)
+    return weight, (down / 16).to(DTYPE), (up * weight.scales * size * 16 / 128**0.5).to(DTYPE)
+
+
+@pytest.mark.parametrize("size", [0.002, 1, 300])
+@pytest.mark.parametrize("merge_", [merge.merge_, merge.merge_torch_])
+def test_a_merge_keeps_a_lora_of_any_size_on_average(merge_, size):
+    weight, down, up = lora_on_int8(size)
+    before = weight.values * weight.scales
+    change = up.float() @ (down.float().view(-1, 256) @ quantize.hadamard(256).to(DEVICE)).view(down.shape)
+    merge_(weight, down, up)
+    moved = weight.values * weight.scales - before
+    assert (moved * change).sum() / change.square().sum() == pytest.approx(1, abs=0.25 if size < 1 else 0.01)
+    noise = (moved - change) / weight.scales
+    assert noise.square().mean().sqrt() < min(0.45, 1.1 * size**0.5)
+    assert weight.values.abs().amax(1).min() >= 126 and weight.values.min() >= -127
+
+
+def test_a_merge_with_known_peaks_gives_the_same_bits_and_nan_shows():
+    (first, down, up), (second, *_) = lora_on_int8(1), lora_on_int8(1)
+    up[3, 0] = torch.nan
+    merge.merge_(second, down, up, merge.merge_(first, down, up))
+    assert first.scales.isnan().nonzero().tolist() == [[3, 0]]
+    assert torch.equal(first.values, second.values) and torch.equal(first.scales[4:], second.scales[4:])

@@ -18,6 +18,7 @@ from ..kernels.operands import Gate, Norm, Quantized, Rotary, TokenRows, in_floa
 from ..kernels.portable.bounded import bounded_attention, bounded_attention_torch
 from ..kernels.portable.cubes import TORCH, TRITON, Cubes, vsa_torch
 from ..kernels.portable.heads import finish_heads, finish_heads_kitchen
+from ..kernels.portable.merge import merge_, merge_torch_
 from ..kernels.portable.modulate import modulate, modulate_torch
 from ..kernels.portable.padding import GroupNorm, norm_and_pad, norm_and_pad_torch
 from ..kernels.portable.quantize import quantize_rows, quantize_runs_, quantize_torch
@@ -58,6 +59,17 @@ def glue(device: torch.device, dtype: torch.dtype) -> list[Check]:
         Check(partial(added, add_gated_), partial(added, add_gated_torch_)),
         Check(partial(finished, finish_heads), partial(finished, finish_heads_kitchen)),
     ]
+
+
+def merge(device: torch.device, dtype: torch.dtype) -> list[Check]:
+    sample = _sampler(device, dtype)
+    weight, down, up = sample(256, 512), sample(128, 512) / 8, sample(256, 128)
+
+    def merged(function_: Callable[..., Tensor]) -> Quantized:
+        function_(rounded := quantize_torch(weight), down, up)
+        return rounded
+
+    return [Check(partial(merged, merge_), partial(merged, merge_torch_))]
 
 
 def triton_product(device: torch.device, dtype: torch.dtype) -> list[Check]:

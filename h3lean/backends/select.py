@@ -85,6 +85,9 @@ class Platform:
     def why_no_triton_cubes(self) -> str | None:
         return self._why_no_compiler() or self._failure("VSA kernels", checks.cubes, self.dtype)
 
+    def why_no_triton_merge(self) -> str | None:
+        return self._why_no_compiler() or self._failure("LoRA kernels", checks.merge, self.dtype)
+
     def why_no_triton_product(self) -> str | None:
         if not self.is_nvidia:  # on AMD's cards without matrix cores, it hangs the GPU
             return "this is no NVIDIA card"

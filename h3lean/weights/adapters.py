@@ -35,10 +35,12 @@ class Adapter:
     up: Tensor
 
     @classmethod
-    def of(cls, loras: Sequence[Lora], outputs: int, device: torch.device, dtype: torch.dtype) -> Adapter | None:
+    def of(
+        cls, loras: Sequence[Lora], outputs: int, device: torch.device, dtype: torch.dtype, step: int = RANK_STEP
+    ) -> Adapter | None:
         if not loras:
             return None
-        rank, start = rank_of(loras), 0
+        rank, start = rank_of(loras, step), 0
         down = torch.zeros(rank, loras[0].down.shape[1], device=device, dtype=dtype)
         up = torch.zeros(outputs, rank, device=device, dtype=dtype)
         for lora in loras:
@@ -56,5 +58,5 @@ class Adapter:
         return quantize_rows(functional.pad(self.down, (0, 0, 0, padded_rank(len(self.down)) - len(self.down))))
 
 
-def rank_of(loras: Sequence[Lora]) -> int:
-    return ceil_div(sum(len(lora.down) for lora in loras), RANK_STEP) * RANK_STEP
+def rank_of(loras: Sequence[Lora], step: int = RANK_STEP) -> int:
+    return ceil_div(sum(len(lora.down) for lora in loras), step) * step

@@ -58,6 +58,11 @@ def is_sliceable(weight: Any) -> bool:
     )
 
 
+def in_floats(quantized: Any, dtype: torch.dtype) -> Tensor:
+    params = dataclasses.replace(quantized.params, orig_dtype=dtype)
+    return kitchen.QuantizedTensor(quantized._qdata, quantized._layout_cls, params).dequantize()
+
+
 def access_to(weight: Any) -> Access:
     if is_convrot(weight) and weight.shape[0] % ROTATION == 0:
         return Access.CONVROT
