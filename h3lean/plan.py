@@ -121,6 +121,11 @@ class Workload:
 class Room:
     free_bytes: int  # with every weight evicted that can be
     weight_bytes: int = 0  # what the weights need of that to stay resident
+    squeezed_bytes: int = 0  # what the host can free beyond that, by streaming in smaller and slower pieces
+
+    def free_for(self, least_bytes: int) -> int:
+        """Below `lowest`'s allowance, a smaller plan costs more time than the smaller pieces do."""
+        return self.free_bytes + self.squeezed_bytes * (self.free_bytes < least_bytes + LOWEST_ALLOWANCE)
 
 
 @dataclass(frozen=True)
@@ -163,6 +168,12 @@ def pool_bytes(work: Workload, plan: Plan) -> int:
     """The peak as the driver counts it. On a full card the holes close, so no job is refused for them."""
     q = work.tokens * plan.heads_per_group * work.widths.head_dim * work.itemsize
     return plan.peak_bytes + int(max(HOLES_IN_PEAK * plan.peak_bytes, min(HOLES_IN_Q * q, MOST_HOLES_IN_Q)))
+
+
+def stock_bytes(work: Workload) -> int:
+    """About what the host's own forward would take. However much is free, a little more speed is not worth more."""
+    attending = Guest.of_attention("", work.widths, work.itemsize).attending
+    return residual_bytes(work) + work.tokens * attending + work.weight_copy_bytes
 
 
 def _attention_bytes(work: Workload, costs: Costs, kernel: AttentionCosts, plan: Plan, rows: int) -> int:
@@ -248,7 +259,7 @@ def choose(work: Workload, settings: Settings, room: Room) -> Plan | None:
     """The fastest plan within the free memory and the user's settings, if any fits."""
     plans = candidates(work, settings)
     least = min(plan.peak_bytes for plan in plans)
-    limit = usable_bytes(settings, room.free_bytes)
+    limit = usable_bytes(settings, free := room.free_for(least))
     if least > limit:
         return None
     limit = max(least, limit - work.tokens * work.spare_bytes_per_token)
@@ -262,10 +273,12 @@ def choose(work: Workload, settings: Settings, room: Room) -> Plan | None:
         plans = [plan for plan in plans if not plan.compact] or plans
         if work.keep_heads_together:
             plans = [plan for plan in plans if plan.heads_per_group >= work.widths.heads] or plans
+        most = max(stock_bytes(work), least + LOWEST_ALLOWANCE)
+        plans = [plan for plan in plans if pool_bytes(work, plan) <= most] or plans
 
     limit = max(limit, min(pool_bytes(work, plan) for plan in plans))
     plans = [plan for plan in plans if pool_bytes(work, plan) <= limit]
-    spare = room.free_bytes - room.weight_bytes
+    spare = free - room.weight_bytes
     times = {plan: block_nanoseconds(work, plan) + max(0, plan.peak_bytes - spare) * STREAMING_COST for plan in plans}
     return leanest_of_the_fastest(times)
 

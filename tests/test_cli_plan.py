@@ -38,7 +38,7 @@ def test_a_card_too_small_for_anything(capsys):
 @given(st.integers(2 * GIB, 32 * GIB), st.integers(8, 64), st.sampled_from(list(cards.KINDS)))
 def test_the_longest_clip_fits_and_the_next_does_not(vram, side, card):
     setup, size = replace(H100, vram=vram, card=card), (32 * side, 768)
-    frames = setup.longest(size, setup.least_bytes)
+    frames = setup.longest(size, setup.least_bytes, setup.halving_bytes)
     assert not frames or setup.plan(Clip(*size, frames))
     assert frames == LENGTHS[-1] or not setup.plan(Clip(*size, frames + 17 if frames else 5))
 

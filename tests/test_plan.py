@@ -9,9 +9,20 @@ from hypothesis import strategies as st
 from workloads import FLOATS, HOPPER, KITCHEN, OPAQUE, workload
 
 from h3lean import Sparse, UnsupportedError
-from h3lean.backends.costs import AttentionCosts
+from h3lean.backends.costs import AttentionCosts, vsa_costs
 from h3lean.geometry import Clip, token_chunks
-from h3lean.plan import Guest, Room, Workload, candidates, choose, least_bytes, pool_bytes, refusal, shrink
+from h3lean.plan import (
+    LOWEST_ALLOWANCE,
+    Guest,
+    Room,
+    Workload,
+    candidates,
+    choose,
+    least_bytes,
+    pool_bytes,
+    refusal,
+    shrink,
+)
 from h3lean.sampling.moment import Moment
 from h3lean.sampling.run import Run
 from h3lean.settings import Settings
@@ -101,8 +112,21 @@ def test_a_foreign_attention_gets_all_heads_while_they_fit():
     assert choose(work, Settings(), Room(4 * GIB)).heads_per_group < 56
 
 
+@pytest.mark.parametrize("tokens", [15_655, 37_966, 109_318])
+def test_spare_memory_never_buys_a_plan_larger_than_stock(tokens):
+    work = replace(workload(tokens, KITCHEN), kernels=(vsa_costs(False, tokens, tokens // 56, 0.1),))
+    assert pool_bytes(work, choose(work, Settings(), ROOMY)) < tokens * 120 * 1024
+
+
+@given(workloads(), settings, st.integers(0, 8 * GIB))
+def test_weights_stream_in_smaller_pieces_only_when_memory_is_short(work, settings, free):
+    least, squeezed = least_bytes(work, settings), choose(work, settings, Room(free, squeezed_bytes=GIB))
+    assert squeezed == choose(work, settings, Room(free if free >= least + LOWEST_ALLOWANCE else free + GIB))
+    assert (squeezed is None) == (least > free + GIB)
+
+
 def test_a_tight_card_keeps_weights_resident_with_a_smaller_plan():
-    work = workload(15_655, HOPPER)
+    work = workload(37_966, HOPPER)
     assert choose(work, Settings(), Room(20 * GIB, 20 * GIB)).peak_bytes < choose(work, Settings(), ROOMY).peak_bytes
 
 

@@ -23,6 +23,7 @@ TRAINED_FRAMES = 362
 
 # Measured in benchmarks/results.
 HOST_BYTES = 2 * GIB  # the CUDA context, ComfyUI's reserve and its buffers for streamed weights
+HALVING_BYTES = GIB // 2  # what those buffers give up, if weights stream half a block at a time
 STOCK_BYTES_PER_TOKEN = {"int8": 115_900, "bf16": 130_200}
 PROCESS_BYTES = 4252 * MIB  # the server's own RAM
 
@@ -52,6 +53,11 @@ class Setup:
         return max(0, self.vram - HOST_BYTES)
 
     @property
+    def halving_bytes(self) -> int:
+        """GGUF's loader streams by itself."""
+        return HALVING_BYTES * ("gguf" not in self.weights and self.free_bytes > 0)
+
+    @property
     def weight_bytes(self) -> int:
         return int(BLOCK_BYTES_PER_BIT * FORMATS[self.weights].bits * (1 + GATE_SHARE * (self.sparse == "vsa")))
 
@@ -79,8 +85,8 @@ class Setup:
             joins_parts=self.sparse == "vsa" and native and not int8,
         )
         backend = costs.HopperCosts(widths) if int8 and hopper else library
-        # The MLP's weights as floats: once if they must be converted, and twice while a LoRA is merged.
-        copies = 2 if self.lora else 0 if native or self.weights == dtype else 1
+        # The MLP's weights as floats: once if they must be converted, and twice while ComfyUI merges a LoRA.
+        copies = 2 if self.lora and not (int8 and self.has_bf16) else 0 if native or self.weights == dtype else 1
         return Workload(
             layout.tokens,
             (backend,),
@@ -100,7 +106,7 @@ class Setup:
         return dense, costs.block_sparse_costs(hopper, layout.tokens, self.density)
 
     def plan(self, clip: Clip) -> Plan | None:
-        room = Room(self.free_bytes, self.weight_bytes)
+        room = Room(self.free_bytes, self.weight_bytes, self.halving_bytes)
         return choose(self.workload(clip), Settings(memory=self.memory), room)
 
     def least_bytes(self, clip: Clip) -> int:
@@ -117,9 +123,9 @@ class Setup:
         cache = work.tokens * work.row_bytes * (self.step_cache and not (plan and plan.keep_cache))
         return PROCESS_BYTES + self.weight_bytes + OTHER_WEIGHT_BYTES + cache
 
-    def longest(self, size: tuple[int, int], need: Callable[[Clip], int]) -> int:
+    def longest(self, size: tuple[int, int], need: Callable[[Clip], int], more: int = 0) -> int:
         """In frames; 0 if nothing fits."""
-        fitting = bisect.bisect_right(LENGTHS, self.free_bytes, key=lambda frames: need(Clip(*size, frames)))
+        fitting = bisect.bisect_right(LENGTHS, self.free_bytes + more, key=lambda frames: need(Clip(*size, frames)))
         return LENGTHS[fitting - 1] if fitting else 0
 
 
@@ -131,7 +137,7 @@ def run(size: tuple[int, int], frames: int, card: Card | None, vram: int | None,
     setup = Setup(vram, card.kind, **options)
     clip = Clip(*size, FIRST_FRAMES + max(0, ceil_div(frames - FIRST_FRAMES, FRAME_STEP)) * FRAME_STEP)
     plan, stock = setup.plan(clip), setup.stock_bytes(clip)
-    longest = [setup.longest(size, need) for need in (setup.least_bytes, setup.stock_bytes)]
+    longest = setup.longest(size, setup.least_bytes, setup.halving_bytes), setup.longest(size, setup.stock_bytes)
     print(f"{clip.width}x{clip.height}, {_length(clip.frames)}: {clip.tokens + setup.extra_tokens:,} tokens")
     print(f"  {clip.video_tokens:,} video, {clip.audio_tokens:,} audio, {setup.extra_tokens:,} text and references")
     name = f"{vram / GIB:.4g} GiB card" + (f" ({card.name})" if card.name else "")
@@ -147,6 +153,8 @@ def run(size: tuple[int, int], frames: int, card: Card | None, vram: int | None,
     print()
     if plan:
         print(f"Plan: {plan.describe_heads(Widths.heads)}; chunks of {plan.chunk:,} and {plan.mlp_chunk:,} tokens")
+    if plan and plan.peak_bytes > setup.free_bytes:
+        print(f"  Weights stream half a block at a time, which frees {_gib(setup.halving_bytes)} and is a bit slower")
     ram, pictures = setup.system_bytes(clip, plan), clip.frames * clip.width * clip.height * 3 * 4
     print(f"System RAM: {ram / GIB:.0f} GiB, or weights are read from disk at every step")
     print(f"  {(ram + ENCODER_AND_VAE_BYTES) / GIB:.0f} GiB also keeps the text encoder and the VAEs between prompts")

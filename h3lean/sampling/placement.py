@@ -21,7 +21,7 @@ class OneCard:
         """Raises if the job cannot fit."""
         plan = choose(job.workload, self.settings, room)
         if plan is None:
-            raise refusal(job.workload, self.settings, room.free_bytes, job.request.clip)
+            raise refusal(job.workload, self.settings, room.free_bytes + room.squeezed_bytes, job.request.clip)
         return plan
 
     def shrink(self, job: Job, plan: Plan, host: Host) -> Plan | None:
