@@ -6,8 +6,8 @@ import torch
 
 from .errors import H3LeanError
 
-# The driver, Triton, cuBLAS and cuDNN report theirs as plain RuntimeErrors.
-WORDS = ("out of memory", "out_of_memory", "alloc_failed", "allocation_failed")
+# The driver, Triton, cuBLAS, cuDNN and ComfyUI's staging buffers report theirs as plain RuntimeErrors.
+WORDS = ("out of memory", "out_of_memory", "alloc_failed", "allocation_failed", "vram grow failed")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -12,6 +12,7 @@ from h3lean.backends.self_tests import SelfTest, failure, run_together
 from h3lean.kernels import language
 from h3lean.kernels.operands import Gate, TokenRows
 from h3lean.kernels.portable.residual import add_gated_
+from h3lean.memory import is_out_of_memory
 from h3lean.progress import shown_by
 
 pytest.importorskip("triton")
@@ -61,3 +62,8 @@ def test_compiling_launches_nothing():
         assert not stream.any()
         add_gated_(stream, update, gate)
     assert torch.equal(stream, update)
+
+
+@pytest.mark.parametrize("text", ["CUDA error: out of memory", "VRAM grow failed: 231211008 bytes"])
+def test_a_lack_of_memory_is_known_by_its_words(text):
+    assert is_out_of_memory(RuntimeError(text)) and not is_out_of_memory(ValueError(text))

@@ -17,7 +17,7 @@ from ...weights.adapters import Adapter, Lora, rank_of
 from ...weights.formats import is_quantized, is_sliceable
 from ...weights.layers import AttentionLayers, Layer, Linear, MlpLayers
 from ..modules import has_hooks
-from .bypass import bypass_loras
+from .loras import bypass_loras
 
 
 class Casting(NamedTuple):

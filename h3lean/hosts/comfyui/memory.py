@@ -12,6 +12,8 @@ from ...plan import Room
 
 
 class ComfyHost:
+    """Subclasses say which weights their stage uses."""
+
     _graph_failed = False
 
     def __init__(self, patcher: Any) -> None:
@@ -26,15 +28,13 @@ class ComfyHost:
         if management.is_device_cpu(self.device):
             return Room(free)
         free += sum(each.model_loaded_memory() for each in self.loaded() if each.model.offload_device != self.device)
+        buffers = management.STREAM_AIMDO_CAST_BUFFERS.values()  # which `staging` counts
+        free += sum(each.size() for each in buffers if each.device == self.device.index)
         weights, staging = self._weight_and_staging_bytes()
         return Room(int(free - management.extra_reserved_memory() - staging), int(weights))
 
     def _weight_and_staging_bytes(self) -> tuple[int, int]:
-        # With --highvram the weights are on the card from the start and never leave.
-        weights = 0 if self.patcher.offload_device == self.device else self.patcher.model_size()
-        # Streamed weights pass through two staging buffers of one block each.
-        staging = min(weights, 2 * weights // len(self.patcher.model.diffusion_model.blocks))
-        return weights - staging, staging
+        raise NotImplementedError
 
     def make_room(self, free_bytes: int) -> None:
         if management.is_device_cpu(self.device):
@@ -55,6 +55,8 @@ class ComfyHost:
 
     def abandon_forward(self) -> None:
         comfy.model_prefetch.cleanup_prefetch_queues()
+        # A cast that failed halfway would otherwise count as prefetched, and its stale buffer be read.
+        comfy.model_prefetch.cleanup_prefetched_modules(self.patcher.model, list(self.patcher.model.modules()))
         management.soft_empty_cache()
 
     def check_interrupt(self) -> None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import comfy.model_management as management
-import comfy.model_prefetch
 import torch
 
 from ....units import MIB
+from ...modules import replaced
 from ..memory import ComfyHost, evict
 
 # Left outside torch's cache, for the buffers that streamed weights pass through.
@@ -31,7 +33,8 @@ class StageHost(ComfyHost):
         return self._weights, self._staging
 
     def load(self, working_bytes: int) -> None:
-        management.load_models_gpu([self.patcher], memory_required=working_bytes, force_full_load=self._whole)
+        with reloading_quickly(self.patcher):
+            management.load_models_gpu([self.patcher], memory_required=working_bytes, force_full_load=self._whole)
 
     def prepare_for_load(self, working_bytes: int) -> None:
         """So that the host's own load, which we cannot repeat, has nothing left to allocate."""
@@ -61,10 +64,29 @@ class StageHost(ComfyHost):
         if reserve > 0 and self.patcher.is_dynamic():
             torch.empty(int(reserve), dtype=torch.uint8, device=self.device)
 
-    def abandon_forward(self) -> None:
-        # A cast that failed halfway would otherwise count as prefetched, and its stale buffer be read.
-        comfy.model_prefetch.cleanup_prefetched_modules(self.patcher.model, list(self.patcher.model.modules()))
-        management.soft_empty_cache()
+
+@contextmanager
+def reloading_quickly(patcher: Any) -> Iterator[None]:
+    """The host sets up a streamed model's layers on every load, in 0.1 s. Meanwhile, it skips those that are set up."""
+
+    def load(hosts: Callable[..., Any], device_to: Any = None, *args: Any, **kwargs: Any) -> Any:
+        model, small_weights = patcher.model, patcher.model.model_loaded_weight_memory
+        as_left = small_weights and (model.device, model.current_weight_patches_uuid) == (
+            device_to,
+            patcher.patches_uuid,
+        )
+        if not as_left or patcher.object_patches:
+            return hosts(device_to, *args, **kwargs)
+        with (
+            replaced(patcher, "_load_list", lambda *_, **__: []),
+            replaced(patcher, "restore_loaded_backups", lambda: 0),
+        ):
+            result = hosts(device_to, *args, **kwargs)
+        model.model_loaded_weight_memory = small_weights
+        return result
+
+    with replaced(patcher, "load", functools.partial(load, patcher.load)) if patcher.is_dynamic() else nullcontext():
+        yield
 
 
 class VaeHost(StageHost):

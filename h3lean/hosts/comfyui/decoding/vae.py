@@ -33,7 +33,7 @@ from .decoder import Window, allowance, block_arguments, lean_decoder
 from .encoder import batched_stills, fused_encoder
 from .frame_buffer import frame_buffer
 from .latent_windows import decode_from_anywhere
-from .memory import VaeHost
+from .memory import VaeHost, reloading_quickly
 from .references import References
 from .system_memory import require_system_memory
 
@@ -91,7 +91,7 @@ class LeanVae:
             require_latent(samples_in, kind_of(self))
             if is_streaming(self) and management.is_device_cpu(self.output_device):
                 require_system_memory(model.decode_output_shape(samples_in.shape), self.vae_output_dtype())
-            with ExitStack() as stack:
+            with reloading_quickly(self.patcher), ExitStack() as stack:
                 if not (plain := _plain_decode(self, samples_in.shape)):
                     decode = stack.enter_context(decoding(self, samples_in.shape, host_loads=True))
                 stack.enter_context(replaced(model, "decode", plain or functools.partial(_into_tensor, decode)))
@@ -138,6 +138,7 @@ def _encode(vae: Any, shape: Sequence[int], host_encode: Callable[[], Tensor]) -
     with (
         management.cuda_device_context(vae.device),
         shown_by(show_on_running_node),
+        reloading_quickly(vae.patcher),
         batched_stills(model, shape),
         _guarded(vae, VaeHost(vae, "encode"), needs, host_loads=True) as recovery,
         fused_encoder(model, Platform(vae.device, vae.vae_dtype, vae.kernels)),

@@ -27,15 +27,16 @@ from ..resuming.side_effects import beneath_wrappers, memory_of
 from .first_use import linear_as_resident, merged_on_the_way
 from .patches import block_patches, blocks_of, has_foreign_attention, keeps_host_block
 from .step_cache import caching
+from .streaming import OPTION, Streaming
 
 BLOCK_PATCH = "another node's patch on the blocks"
 
 
 class LeanForward:
-    def __init__(self, step: Step, foreign_code: list[Any]) -> None:
+    def __init__(self, step: Step, streaming: Streaming | None, foreign_code: list[Any]) -> None:
         """`foreign_code` is what other packs have attached to the network."""
         self.step, self.backends, self._foreign_code = step, step.job.backends, foreign_code
-        self.dtype = self.backends.platform.dtype
+        self.dtype, self._streaming = self.backends.platform.dtype, streaming
         self._rows: TokenRows | None = None
 
     @contextmanager
@@ -46,6 +47,10 @@ class LeanForward:
                     stack.enter_context(self._lean_sublayers(block))
                 else:
                     stack.enter_context(_standing_in(block, self.block))
+                if self._streaming:
+                    stack.enter_context(
+                        _standing_in(block, functools.partial(self._streaming.run_block, block.forward))
+                    )
             for block in guest_blocks:
                 stack.enter_context(self._lean_sublayers(block))
             for layer in merged_on_the_way(network):
@@ -67,6 +72,8 @@ class LeanForward:
 
         # A wrapper may have added these since the step was planned.
         options = args[3] if len(args) > 3 else kwargs.get("transformer_options", {})
+        if self._streaming:
+            options[OPTION] = False
         observed = bool(block_patches(options)) or any(map(has_hooks, network.blocks))
         compute = functools.partial(self.step.forward, attempt, len(network.blocks), observed)
         if not (journal := self.step.run.journal):
@@ -127,10 +134,17 @@ class LeanForward:
             foreign = attn if attention is None else attention
             attend = functools.partial(foreign, rope_freqs=rope_freqs, transformer_options=options)
             self.step.schedule.add_foreign_attention_(x, first, attend)
-            self.step.schedule.add_mlp_(x, x, mlp, second)
-            return x
-        layers = attention_layers(attn, x.device, self.dtype), mlp
-        self.step.schedule.add_block_(x, layers, (first, second), *self._attention(attn, x, rope_freqs, options))
+        else:
+            layers, operands = (
+                attention_layers(attn, x.device, self.dtype),
+                self._attention(attn, x, rope_freqs, options),
+            )
+            if not (self._streaming and self._streaming.halved):
+                self.step.schedule.add_block_(x, (layers, mlp), (first, second), *operands)
+                return x
+            self.step.schedule.add_attention_(x, x, layers, first, *operands)
+        self._before_mlp(block.mlp)
+        self.step.schedule.add_mlp_(x, x, mlp, second)
         return x
 
     def attention(
@@ -156,6 +170,7 @@ class LeanForward:
 
     def mlp(self, patch: Callable[..., Tensor] | None, mlp: Any, x: Tensor, *args: Any, **unknown: Any) -> Tensor:
         forward = patch or functools.partial(type(mlp).forward, mlp)
+        self._before_mlp(mlp)
         if args or unknown or x.ndim != 2:
             return forward(x, *args, **unknown)
         if patch or not self._is_planned(x):
@@ -163,6 +178,10 @@ class LeanForward:
         out = x.new_zeros(x.shape)
         self.step.schedule.add_mlp_(out, x.contiguous(), mlp_layers(mlp, x.device, self.dtype), Modulation.neutral(x))
         return out
+
+    def _before_mlp(self, mlp: Any) -> None:
+        if self._streaming:
+            self._streaming.before_mlp(mlp)
 
     def _token_rows(self, segments: Any, x: Tensor) -> TokenRows:
         """The blocks of a forward get the same segments, unless a patch changes them."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
+import uuid
 from contextlib import nullcontext
 from typing import Any
 
@@ -28,8 +29,8 @@ from ...modules import replaced, uncompiled
 from ..attention import without_sparse_node
 from ..checkpoints import plans
 from ..display import show_on_model_node
-from ..layers import Casting
-from ..memory import ComfyHost, outside_allocation_graph
+from ..layers import Casting, CastingOf
+from ..memory import outside_allocation_graph
 from ..resuming.opening import open_journal
 from ..resuming.side_effects import attached_code
 from . import patches
@@ -38,6 +39,7 @@ from .forward import LeanForward
 from .keyframes import require_keyframes_fit
 from .report import Report
 from .request import Model, packed_layout, residual_dtype, window_shapes
+from .streaming import SamplingHost, Streaming
 
 KEY, RUN_KEY = "h3lean", "h3lean run"
 REFINE = "preprocess_text_embeds"
@@ -61,6 +63,9 @@ def make_lean(patcher: Any, **changes: Any) -> Any:
             clone.set_model_compute_dtype(torch.float32)
         else:  # its layers cast already, and forcing them would dequantise INT8 weights
             clone.add_object_patch("manual_cast_dtype", torch.float32)
+    if clone.patches and clone.is_dynamic():
+        # Merged weights stay on the card for any clone with this id, and ours round differently from the host's.
+        clone.patches_uuid = uuid.uuid5(clone.patches_uuid, f"{KEY} {settings.kernels}")
     for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, lean.sample), (WrappersMP.APPLY_MODEL, lean.apply_model)):
         clone.remove_wrappers_with_key(kind, KEY)
         clone.add_wrapper_with_key(kind, KEY, wrapper)
@@ -73,6 +78,7 @@ class LeanModel:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.run, self.report = settings, start_run(settings), Report()
         self._models: dict[Any, Model] | None = None  # by patcher, while a sampler runs
+        self._streamings: dict[Any, Streaming | None] = {}
         self._foreign_code: list[Any] | None = None
 
     def whole_run(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -87,6 +93,7 @@ class LeanModel:
         finally:
             self.run.end()
             self._models = self._foreign_code = None
+            self._streamings.clear()
             if self.report.text:
                 logging.getLogger("h3lean").info("h3lean: run report\n  %s", self.report.text.replace("\n", "\n  "))
 
@@ -95,7 +102,7 @@ class LeanModel:
         guider, shapes = executor.class_obj, kwargs.get("latent_shapes")
         if shapes is None:  # a custom guider; each step still plans for itself
             return executor(*args, **kwargs)
-        patcher, host = guider.model_patcher, ComfyHost(guider.model_patcher)
+        patcher = guider.model_patcher
         if len(shapes) < 2 and type(patcher.model) is comfy.model_base.MiniMaxH3:  # the image model needs no audio
             raise UnsupportedError("H3 samples audio and video together, but this latent holds only one stream.")
         options = without_sparse_node(guider.model_options.get("transformer_options", {}))
@@ -115,11 +122,12 @@ class LeanModel:
 
         def describe() -> Any:
             with patches.as_for_this_prompt(patcher):  # which brings bypass LoRAs onto the card
-                return Model.of(patcher, self.settings, Casting.after_load(patcher)).request(
-                    longest, window, options, masks
-                )
+                casting = self._casting(patcher, Casting.after_load(patcher))
+                return Model.of(patcher, self.settings, casting).request(longest, window, options, masks)
 
-        job = self.run.job(retrying(host, describe, lambda: EVERYTHING), host)
+        request = retrying(SamplingHost(patcher, None), describe, lambda: EVERYTHING)
+        host = SamplingHost(patcher, self._streaming(patcher))
+        job = self.run.job(request, host)
         working_set = self.run.working_set(job, host.room())
         with replaced(patcher.model, "memory_required", lambda *_, **__: working_set):
             return executor(*args, **kwargs)
@@ -156,8 +164,10 @@ class LeanModel:
         if self.run.journal and self._foreign_code is None:
             self._foreign_code = attached_code(network)
 
-        with self.run.step(request, ComfyHost(patcher), moment, conditioning) as step:
-            with LeanForward(step, self._foreign_code or []).installed(network, patches.guest_blocks(patcher)):
+        streaming = self._streaming(patcher)
+        with self.run.step(request, SamplingHost(patcher, streaming), moment, conditioning) as step:
+            forward = LeanForward(step, streaming, self._foreign_code or [])
+            with forward.installed(network, patches.guest_blocks(patcher)):
                 denoised = executor(x, sigma, c_concat, c_crossattn, control, options, **kwargs)
             streams = comfy.utils.unpack_latents(denoised, shapes)
             require_finite(dict(zip(("video", "audio"), streams, strict=False)), str(moment))  # which waits for the GPU
@@ -183,10 +193,21 @@ class LeanModel:
     def _model(self, patcher: Any) -> Model:
         models = {} if self._models is None else self._models
         if patcher not in models:
-            models[patcher] = Model.of(patcher, self.settings)
+            models[patcher] = Model.of(patcher, self.settings, self._casting(patcher, Casting.now))
             if any(map(patches.drops_bypass_on_fc2, patches.blocks_of(patches.network_of(patcher)))):
                 self.run.record.note(FC2_NOTE)
         return models[patcher]
+
+    def _streaming(self, patcher: Any) -> Streaming | None:
+        streamings = {} if self._models is None else self._streamings
+        if patcher not in streamings:
+            applies = Streaming.applies_to(patcher)
+            streamings[patcher] = Streaming(patcher, self.settings, self.run.record.note) if applies else None
+        return streamings[patcher]
+
+    def _casting(self, patcher: Any, hosts: CastingOf) -> CastingOf:
+        streaming = self._streaming(patcher)
+        return streaming.merges.casting(hosts) if streaming else hosts
 
 
 def _with_outermost(wrappers: dict[str, Any], kind: str, key: str, wrapper: Any) -> dict[str, Any]:

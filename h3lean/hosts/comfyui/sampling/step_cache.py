@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import comfy.model_prefetch
 from torch import Tensor
 
 from ....sampling.step_cache import CachedForward
@@ -38,8 +37,6 @@ def caching(network: Any, cached: CachedForward) -> Iterator[None]:
             stack.enter_context(_watching(second, cached.before_rest))
         stack.enter_context(_watching(network.final_layer, cached.finish_))
         yield
-    if cached.skips:  # the loop's end has prefetched the second block
-        comfy.model_prefetch.cleanup_prefetch_queues()
 
 
 def _watching(module: Any, before: Callable[[Tensor], None], after: Callable[[Tensor], None] | None = None) -> Any:

@@ -1,7 +1,8 @@
-"""What a bypass LoRA loader has wrapped around a layer."""
+"""The LoRAs that ComfyUI's loaders have put on a layer, as low-rank terms."""
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from comfy.weight_adapter import BypassForwardHook, LoRAAdapter
 from torch import Tensor
 
+from ...kernels.contracts import FLOATS
 from ...memory import is_out_of_memory
 from ...weights.adapters import Lora
 from ..modules import has_own_forward, is_stock_method, replaced
@@ -29,26 +31,41 @@ def bypass_loras(module: Any) -> list[Lora] | None:
     return loras if is_stock_method(forward, module, "forward") and not forced else None
 
 
+def patched_loras(module: Any, patches: list[Any]) -> list[Lora] | None:
+    """From a patcher's list for the layer's weight. None if merging that does anything but add plain LoRAs."""
+    loras = []
+    for strength, adapter, kept_of_weight, offset, function in patches:
+        lora = type(adapter) is LoRAAdapter and _plain_lora(adapter, module, offset, strength)
+        if not lora or kept_of_weight != 1 or function or {lora.up.dtype, lora.down.dtype} - set(FLOATS):
+            return None
+        loras.append(lora)
+    return loras
+
+
+def _plain_lora(adapter: Any, module: Any, offset: Any, strength: float) -> Lora | None:
+    up, down, alpha, *variants = adapter.weights
+    dimension, first, outputs = offset or (0, 0, module.out_features)  # a LoRA may cover only Q, K or V
+    fits = (dimension, *up.shape, *down.shape) == (0, outputs, len(down), len(down), module.in_features)
+    if not fits or any(each is not None for each in variants):
+        return None
+    return Lora(down, up, strength * (1 if alpha is None else alpha / len(down)), first)
+
+
 def _lora(hook: Any) -> Lora | None:
     adapter = hook.adapter
     if not isinstance(adapter, LoRAAdapter):
         return None
-    up, down, alpha, *variants = adapter.weights
-    # In later releases, a LoRA may cover only Q, K or V.
-    _, first, outputs = getattr(hook, "offset", None) or (0, 0, hook.module.out_features)
-    fits = (*up.shape, *down.shape) == (outputs, len(down), len(down), hook.module.in_features)
-    if not fits or any(each is not None for each in variants):
+    if not (usual := _plain_lora(adapter, hook.module, getattr(hook, "offset", None), adapter.multiplier)):
         return None
-    usual = adapter.multiplier * (1 if alpha is None else alpha / len(down))
     if type(adapter) is LoRAAdapter and not any(
         has_own_forward(adapter, name) for name in ("bypass_forward", "g", "h")
     ):
-        return Lora(down, up, usual, first)
+        return usual
     state = [each for each in vars(adapter).values() if isinstance(each, int | float | str)]
     if hook not in _tried or _tried[hook][0] != state:
-        _tried[hook] = state, _applied_scale(hook, Lora(down, up, 1.0, first), (usual, adapter.multiplier))
+        _tried[hook] = state, _applied_scale(hook, usual, (usual.scale, adapter.multiplier))
     scale = _tried[hook][1]
-    return None if scale is None else Lora(down, up, scale, first)
+    return None if scale is None else dataclasses.replace(usual, scale=scale)
 
 
 def _applied_scale(hook: Any, lora: Lora, scales: tuple[float, ...]) -> float | None:

@@ -1,0 +1,113 @@
+"""LoRAs merged into INT8 weights as dynamic VRAM brings them onto the card, by our kernel in place of the host's.
+
+The host makes floats of each weight for that, on every step if it streams, and pins the LoRA anew for every prompt.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import comfy.model_management as management
+import comfy.ops
+import torch
+from torch import Tensor
+
+from ....backends.select import Platform
+from ....kernels.operands import Quantized
+from ....kernels.portable.merge import RANK_STEP, merge_
+from ....weights.adapters import Adapter, Lora
+from ....weights.formats import Access, access_to
+from ...modules import replaced
+from ..layers import Casting, CastingOf
+from ..loras import patched_loras
+from .patches import blocks_of, network_of
+
+HOSTS_MERGE = "weight_lowvram_function"
+DTYPE = torch.bfloat16
+
+
+class Merges:
+    """Those of one run."""
+
+    def __init__(self, patcher: Any, platform: Platform) -> None:
+        self.device = platform.device
+        self._loras = dict(_mergeable(patcher))
+        if self._loras and platform.why_no_triton_merge():
+            self._loras.clear()
+        self._peaks: dict[Any, Tensor] = {}
+
+    @property
+    def block_bytes(self) -> int:
+        """About what a block's LoRAs take on the card, with the copy that scaling one makes."""
+        sizes = (sum(lora.up.nbytes + lora.down.nbytes for lora in each) for each in self._loras.values())
+        return 4 * max(sizes, default=0)
+
+    def casting(self, hosts: CastingOf) -> CastingOf:
+        def casting(layer: Any, device: torch.device) -> Casting:
+            cast = hosts(layer, device)
+            return cast._replace(merges=False) if layer in self._loras else cast
+
+        return casting
+
+    @contextmanager
+    def hidden_from_host(self, modules: Iterable[Any]) -> Iterator[list[Any]]:
+        """Yields the layers that need `merge_` once they are prefetched."""
+        layers = [each for each in modules if each in self._loras and getattr(each, HOSTS_MERGE, None)]
+        with ExitStack() as stack:
+            for layer in layers:
+                stack.enter_context(replaced(layer, HOSTS_MERGE, None))
+            yield layers
+
+    def merge_(self, layers: list[Any], stream: Any) -> None:
+        """Where the host has put their weights. One that stays on the card is merged only once.
+
+        The LoRAs follow the weights on their `stream`. On another, they would queue behind the next block's.
+        """
+        if not (layers := [each for each in layers if not each._prefetch["resident"]]):
+            return
+        work = torch.cuda.current_stream(self.device)
+        with torch.cuda.stream(stream):
+            arriving = {layer: [_sent(lora, work) for lora in self._loras[layer]] for layer in layers}
+        work.wait_stream(stream)
+        for layer in layers:
+            self._merge_(layer, arriving.pop(layer))
+
+    def _merge_(self, layer: Any, loras: list[Lora]) -> None:
+        adapter = Adapter.of(loras, layer.out_features, self.device, DTYPE, RANK_STEP)
+        assert adapter
+        cast = functools.partial(comfy.ops.CastBiasWeightContext, device=self.device, offloadable=True)
+        try:
+            with cast(layer, dtype=layer.weight.dtype) as (weight, _):
+                values, scales = weight.layout_cls.get_plain_tensors(weight)
+                operands = Quantized(values, scales.view(-1, 1)), adapter.down, adapter.up
+                self._peaks[layer] = merge_(*operands, self._peaks.get(layer))
+        except BaseException:
+            layer._v_signature = None  # or the host would take the weight for merged
+            raise
+
+
+def _mergeable(patcher: Any) -> Iterator[tuple[Any, list[Lora]]]:
+    if not patcher.patches:
+        return
+    in_blocks = {layer for block in blocks_of(network_of(patcher)) for layer in block.modules()}
+    for name, layer in patcher.model.named_modules():
+        key = f"{name}.weight"
+        if layer not in in_blocks or key not in patcher.patches or key in patcher.weight_wrapper_patches:
+            continue
+        plain = type(layer).__module__ == "comfy.ops" and access_to(layer.weight) is Access.CONVROT
+        if plain and layer.bias is None and (loras := patched_loras(layer, patcher.patches[key])):
+            yield layer, loras
+
+
+def _sent(lora: Lora, work: torch.cuda.Stream) -> Lora:
+    def sent(factor: Tensor) -> Tensor:
+        pinnable = factor.is_cpu and management.MAX_PINNED_MEMORY > 0
+        factor = (factor.pin_memory() if pinnable else factor).to(work.device, non_blocking=True)
+        factor.record_stream(work)
+        return factor
+
+    return dataclasses.replace(lora, down=sent(lora.down), up=sent(lora.up))
