@@ -60,17 +60,15 @@ class Mlp:
     contract: Projection
 
 
-def add_attention_(x: Tensor, attention: Attention, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> None:
-    """`x` is `[tokens, width]`, and the angles `[tokens, 1, head_dim / 2]`."""
+def add_attention_(
+    x: Tensor, attention: Attention, cos: Tensor, sin: Tensor, dtype: torch.dtype, frames: Sequence[slice] = ()
+) -> None:
+    """`x` is `[tokens, width]`, and the angles `[tokens, 1, head_dim / 2]`. Given `frames`, each attends to itself."""
     chunks = _chunks(len(x), 2 * sum(each.outputs for each in attention.qkv))  # RoPE works in float32
     q, k, v = _heads(x, attention, cos, sin, dtype, chunks)
-    sharing = q.shape[1] // k.shape[1]
-    for group in spans(k.shape[1], max(1, REPEATED_KEYS // len(x)) if sharing > 1 else k.shape[1]):
-        queries = q[:, group.start * sharing : group.stop * sharing]
-        keys, values = (each[:, group, None].expand(-1, -1, sharing, -1).flatten(1, 2) for each in (k, v))
-        attended = attention.attend(*(each.transpose(0, 1)[None] for each in (queries, keys, values)))
-        queries.copy_(attended[0].transpose(0, 1))
-    del k, v, keys, values, attended
+    for frame in frames or [slice(None)]:
+        _attend_(q[frame], k[frame], v[frame], attention.attend)
+    del k, v
 
     out = attention.out.for_chunks(chunks)
     for chunk in chunks:
@@ -127,6 +125,15 @@ def _heads(
             _rotate(part, cos[chunk], sin[chunk], out=rotated[chunk])
         v[chunk] = parts[2]
     return [q, k, v]
+
+
+def _attend_(q: Tensor, k: Tensor, v: Tensor, attend: BatchedAttention) -> None:
+    """The result takes the queries' place."""
+    sharing = q.shape[1] // k.shape[1]
+    for group in spans(k.shape[1], max(1, REPEATED_KEYS // len(q)) if sharing > 1 else k.shape[1]):
+        queries = q[:, group.start * sharing : group.stop * sharing]
+        keys, values = (each[:, group, None].expand(-1, -1, sharing, -1).flatten(1, 2) for each in (k, v))
+        queries.copy_(attend(*(each.transpose(0, 1)[None] for each in (queries, keys, values)))[0].transpose(0, 1))
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor) -> None:

@@ -210,6 +210,17 @@ def test_memory_grows_with_the_length_and_not_its_square(loaded):
     assert peak(1000) < 2 * peak(500)
 
 
+@pytest.mark.usefixtures("in_float32")
+@pytest.mark.parametrize(("tokens", "passes"), [(4096, 1), (41, 2), (1, 3)])
+def test_pictures_go_through_the_tower_in_batches(clip, tokens, passes, monkeypatch):
+    """Of 35, 6 and 6 tokens."""
+    monkeypatch.setattr("h3lean.hosts.comfyui.text.vision.BATCH_TOKENS", tokens)
+    expected, calls = encode(clip), []
+    with qwen(clip).visual.blocks[0].norm1.register_forward_hook(lambda *_: calls.append(1)):
+        assert token_error(encode(lean(clip)), expected) < 2e-5
+    assert len(calls) == passes
+
+
 def test_another_model_is_named():
     import comfy.sd
     import comfy.sd1_clip

@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 import comfy.model_management as management
-import comfy.model_prefetch
 import torch
 from comfy.text_encoders.minimax import MiniMaxH3TEModel
 
@@ -21,11 +20,9 @@ from ...modules import replaced
 from ..decoding.memory import StageHost
 from ..subclasses import mixed_into
 from .forward import lean_forwards, why_not_lean
+from .vision import pictures_among, token_count
 
 logger = logging.getLogger("h3lean")
-
-# The host shrinks a larger picture.
-PICTURE_TOKEN_AREA, MOST_PICTURE_TOKENS = 32 * 32, 12544
 
 
 def make_lean_clip(clip: Any) -> Any:
@@ -47,10 +44,6 @@ class TextHost(StageHost):
     def __init__(self, clip: Any) -> None:
         super().__init__(clip.patcher, clip.cond_stage_model)
         self._staging += 2 * management.module_size(_qwen(clip).model.layers[0]) * clip.patcher.is_dynamic()
-
-    def abandon_forward(self) -> None:
-        comfy.model_prefetch.cleanup_prefetch_queues()
-        super().abandon_forward()
 
 
 class LeanClip:
@@ -101,7 +94,7 @@ def _encode_on(platform: Platform, clip: Any, tokens: Any, encode: Callable[[], 
             logger.warning("h3lean: the text encoder runs through ComfyUI's own code, as %s", reason)
             return encode()
         prefetch = streamed and recovery.wanted != EVERYTHING  # it holds two layers
-        with lean_forwards(qwen, platform, prefetch), replaced(clip, "load_model", load_model):
+        with lean_forwards(qwen, platform, pictures_among(tokens), prefetch), replaced(clip, "load_model", load_model):
             return encode()
 
     try:
@@ -116,10 +109,5 @@ def _qwen(clip: Any) -> Any:
 
 def _length(tokens: Mapping[str, Any]) -> int:
     """With each picture as the tokens that it will become."""
-
-    def length(token: Any) -> int:
-        if isinstance(token, dict) and token["type"] == "image":
-            return min(token["data"].shape[1:3].numel() // PICTURE_TOKEN_AREA, MOST_PICTURE_TOKENS)
-        return 1
-
-    return max(1, sum(length(token) for prompt in tokens["qwen3vl_32b"] for token, *_ in prompt))
+    words = sum(map(len, tokens["qwen3vl_32b"]))
+    return max(1, words + sum(token_count(each) - 1 for each in pictures_among(tokens)))

@@ -1,9 +1,8 @@
-"""Stands in for the vision tower and the language model during one encode. Tokens and RoPE's angles stay the host's."""
+"""Stands in for the language model and the vision tower during one encode. Tokens and RoPE's angles stay the host's."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,7 +11,6 @@ import comfy.model_prefetch
 import torch
 from comfy.text_encoders import llama, qwen35
 from torch import Tensor
-from torch.nn import functional
 
 from ....backends.dense import unfused_attention
 from ....backends.select import Platform
@@ -21,6 +19,7 @@ from ....text.blocks import add_attention_, add_mlp_
 from ....weights.formats import is_quantized
 from ...modules import is_patched, replaced
 from . import layers
+from .vision import Picture, Tower
 
 Spliced = list[dict[str, Any]]  # the host's record of the pictures and embeddings among the tokens
 
@@ -43,12 +42,12 @@ def why_not_lean(qwen: Any, platform: Platform) -> str | None:
 
 
 @contextmanager
-def lean_forwards(qwen: Any, platform: Platform, prefetch: bool) -> Iterator[None]:
+def lean_forwards(qwen: Any, platform: Platform, pictures: list[Picture], prefetch: bool) -> Iterator[None]:
     table = qwen.model.embed_tokens
     with ExitStack() as stack:
         for owner, name, function, *arguments in (
             (table, "forward_comfy_cast_weights", _look_up, table, table.forward_comfy_cast_weights),
-            (qwen.visual, "forward", _see, qwen.visual, platform),
+            (qwen, "preprocess_embed", Tower(qwen, platform, pictures).preprocess_embed),
             (qwen, "build_image_inputs", _without_features, qwen.build_image_inputs),
             (qwen.model, "forward", _read, qwen.model, platform, prefetch),
         ):
@@ -69,43 +68,6 @@ def _look_up(table: Any, hosts: Callable[..., Tensor], ids: Tensor, out_dtype: t
     values, _ = weight.layout_cls.get_plain_tensors(weight)
     rows = weight.layout_cls.dequantize_embedding(values, weight.params, ids.to(weight.device))
     return rows.to(ids.device, out_dtype)
-
-
-def _see(vision: Any, platform: Platform, patches: Tensor, grid: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """One picture's tokens, and the features that join them after each of the first language layers."""
-    x = vision.patch_embed(patches)
-    sizes = [(height, width) for count, height, width in grid.tolist() for _ in range(count)]
-    ends = list(itertools.accumulate(height * width for height, width in sizes))
-    frames = list(map(slice, [0, *ends], ends))  # each attends to itself
-    for frame, size in zip(frames, sizes, strict=True):
-        _add_places_(x[frame], vision, size)
-    angles = vision.rot_pos_emb(grid).to(x.device)[:, None]
-    cos, sin, features = angles.cos(), angles.sin(), []
-
-    def merged(module: Any) -> Tensor:
-        rows, mlp = x.view(-1, module.merge_dim), layers.merger(module, platform)
-        tokens = rows.new_zeros(len(rows), mlp.contract.outputs)
-        add_mlp_(tokens, rows, mlp, platform.dtype)
-        return tokens
-
-    mergers = dict(zip(vision.deepstack_visual_indexes, vision.deepstack_merger_list, strict=True))
-    for index, block in enumerate(vision.blocks):
-        attention, mlp = layers.vision_block(block, platform)
-        for frame in frames:
-            add_attention_(x[frame], attention, cos[frame], sin[frame], platform.dtype)
-        add_mlp_(x, x, mlp, platform.dtype)
-        if index in mergers:
-            features.append(merged(mergers[index]).to(platform.dtype))
-    return merged(vision.merger), features
-
-
-def _add_places_(x: Tensor, vision: Any, size: tuple[int, int]) -> None:
-    """The learned grid, stretched over a picture. The host does this in bf16, and on the CPU if weights stream."""
-    side, merge = vision.num_grid_per_side, vision.spatial_merge_size
-    table = vision.pos_embed(torch.arange(side * side, device=x.device).view(1, side, side), out_dtype=x.dtype)
-    places = functional.interpolate(table.movedim(3, 1), size, mode="bilinear", align_corners=True)[0].movedim(0, 2)
-    squares = places.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2)  # the patches' order
-    x.view(squares.shape).add_(squares)
 
 
 def _without_features(hosts: Callable[..., Any], embeds: Tensor, spliced: Spliced) -> Any:

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ....backends.select import Platform
 from ....text.blocks import Attention, Function, Mlp, Projection
-from ....weights.formats import is_quantized
+from ....weights.formats import in_floats, is_quantized
 from ...modules import replaced
 
 
@@ -58,12 +58,15 @@ def _load(module: Any, platform: Platform) -> Function:
     if type(module).__module__ != "comfy.ops":  # another pack's format, such as GGUF
         return module
     dtype = platform.dtype
+    # The host's conversion of a quantised weight copies its scales first, which takes longer than a small product.
+    patched = module.weight_function or getattr(module, "weight_lowvram_function", None)
+    stored = module.weight.dtype if is_quantized(module.weight) and not patched else dtype
     cast = comfy.ops.CastBiasWeightContext(
-        module, device=platform.device, dtype=dtype, bias_dtype=dtype, offloadable=True, compute_dtype=dtype
+        module, device=platform.device, dtype=stored, bias_dtype=dtype, offloadable=True, compute_dtype=dtype
     )
     with cast as (weight, bias):
         if is_quantized(weight):
-            weight = weight.dequantize()
+            weight = in_floats(weight, dtype)
         elif dtype in (module.weight.dtype, getattr(module, "weight_comfy_model_dtype", None)):
             weight = weight.clone()  # unconverted, it may lie in a buffer that the next cast reuses
         bias = None if bias is None else bias.clone()
