@@ -13,12 +13,14 @@ from torch import Tensor
 
 from ...backends.select import Platform
 from ...errors import UnsupportedError
+from ...geometry import PIXELS_PER_LATENT
 from ...kernels.operands import rotation_matrices
 from ...parallel import cards
 from ...settings import Settings
 from ...vae.block import DecoderBlock
-from ...vae.needs import UNLIMITED, WINDOW_FRAMES, Allowance
+from ...vae.needs import TILE_PIXELS, UNLIMITED, WINDOW_FRAMES, Allowance
 from ...vae.recovery import Needs, Recovery
+from ...weights.formats import is_quantized
 from ...weights.layers import AttentionLayers, MlpLayers
 from ..decoding import LeanDecoder
 from ..modules import is_patched, replaced, uncompiled
@@ -38,7 +40,7 @@ class LeanVae:
     def decoding(self, vae: Any, latent: Tensor) -> Iterator[Recovery]:
         """Meanwhile, `vae._decode_clip` is batched, fused and guarded."""
         decoder, host = uncompiled(vae.decoder), TorchHost(latent.device, 0)
-        if is_patched(decoder):  # it may count its calls
+        if is_patched(decoder) or _is_one_float_tile(vae, latent):  # a patch may count its calls
             recovery = Recovery(host, Needs(0), "The video decode")
             self.report = "the host's own decoder"
             installed = replaced(vae, "_decode_clip", recovery.guard(vae._decode_clip))
@@ -80,6 +82,14 @@ def _decode(vae: Any, latent: Tensor) -> Tensor:
         if type(vae) is not h3.AutoencoderKLMiniMaxH3 or not has_usual_windows(vae):
             return type(vae)._decode(vae, latent)
         return joined(vae, latent)
+
+
+def _is_one_float_tile(vae: Any, latent: Tensor) -> bool:
+    """Such a decode waits for Python, and diffusers' blocks take less of it than ours."""
+    side = max(latent.shape[-2:]) * PIXELS_PER_LATENT
+    is_one = side <= min(TILE_PIXELS, vae.tile_sample_min_height, vae.tile_sample_min_width)
+    weight = uncompiled(uncompiled(vae.decoder).transformer_blocks[0]).attn.to_q.weight
+    return is_one and latent.is_cuda and weight.is_cuda and not is_quantized(weight)
 
 
 def _is_plain(block: Any, device: torch.device, dtype: torch.dtype) -> bool:
