@@ -13,10 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import comfy.memory_management
 import comfy.model_management as management
-import comfy.model_prefetch
-import comfy_aimdo.model_vbar
 import torch
 from torch import Tensor
 
@@ -27,6 +24,7 @@ from h3lean.hosts.comfyui.text.clip import make_lean_clip
 from h3lean.units import GIB
 
 from . import qwen
+from .in_process import as_after_a_node
 from .probe_nodes.vaes import load_vae
 from .record import Results
 
@@ -52,10 +50,7 @@ def measured(call: Callable[[], Tensor]) -> tuple[Tensor, float, float]:
     result = call().cpu()
     seconds = time.perf_counter() - start
     peak = (torch.cuda.max_memory_allocated() - before) / GIB
-    if comfy.memory_management.aimdo_enabled:  # as after every node
-        management.reset_cast_buffers()
-        comfy.model_prefetch.cleanup_prefetch_queues()
-        comfy_aimdo.model_vbar.vbars_reset_watermark_limits()
+    as_after_a_node()
     return result, seconds, peak
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -32,6 +33,18 @@ Patch = tuple[str, dict[str, Any]]  # a node from MODEL to MODEL, and its other 
 def lean(**widgets: Any) -> list[Patch]:
     """A benchmark repeats its prompts, and must time no replay."""
     return [("H3LeanModel", {"attention": "auto", "memory": "auto", "resume": False, **widgets})]
+
+
+INT8_BACKEND: list[Patch] = [("ModelAttentionBackend", {"attention": "comfy kitchen attention"})]
+CUDNN: list[Patch] = [("ProbeCudnn", {})]
+
+
+def sparse_node(method: str, percent: int = 0) -> list[Patch]:
+    """ComfyUI's own, after the backend node as in the templates."""
+    amount = {"selection.keep_percent": percent} if percent else {"selection.tau": 1.3}
+    window = {"start_percent": 0.0, "end_percent": 1.0, "dense_blocks": "", "min_tokens": 12288}
+    usual = {"extra_tokens": 256, "sink_conditioning": "exact_kv_and_rows", "verbose": False}
+    return [*INT8_BACKEND, ("BlockSparseAttention", {"selection": method, **amount, **window, **usual})]
 
 
 def lora(name: str, loader: str = "LoraLoaderModelOnly") -> list[Patch]:
@@ -82,9 +95,29 @@ class Graph(dict[str, Any]):
         )
 
 
+class Excerpt:
+    """Of a server's log."""
+
+    text = ""
+
+    def count(self, words: str) -> int:
+        return self.text.lower().count(words)
+
+    def found(self, pattern: str) -> Any:
+        """The last match, if any."""
+        return [None, *re.findall(pattern, self.text)][-1]
+
+
 class Server:
     def __init__(self, port: int, log: Path) -> None:
         self.url, self.log = f"http://127.0.0.1:{port}", log
+
+    @contextmanager
+    def logging(self) -> Iterator[Excerpt]:
+        """Afterwards, the excerpt holds what was logged meanwhile."""
+        start, excerpt = self.log.stat().st_size, Excerpt()
+        yield excerpt
+        excerpt.text = self.log.read_bytes()[start:].decode()
 
     def request(self, path: str, body: Any = None) -> Any:
         data = None if body is None else json.dumps(body).encode()

@@ -11,13 +11,14 @@ import torch
 
 from h3lean.bench import synthetic, synthetic_vae
 
+from . import qwen
 from .comfy_server import write_model
 
 LORA_RANK = 128
 
 
-def model(blocks: int, weights: str = "int8", gated: bool = False) -> dict[str, Any]:
-    return synthetic.checkpoint(synthetic.Recipe(blocks=blocks, weights=weights, gated=gated), "cuda")
+def model(blocks: int, weights: str = "int8", **more: Any) -> dict[str, Any]:
+    return synthetic.checkpoint(synthetic.Recipe(blocks=blocks, weights=weights, **more), "cuda")
 
 
 def in_fp8(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -42,15 +43,13 @@ def lora(blocks: int) -> dict[str, torch.Tensor]:
 
 
 FILES: dict[str, Callable[[], dict[str, Any]]] = {
-    "diffusion_models/full": lambda: model(50),
+    "diffusion_models/full": lambda: model(50, text_width=qwen.Sizes.width),
     "diffusion_models/few": lambda: model(3),
     "diffusion_models/four": lambda: model(4),
     "diffusion_models/four gated": lambda: model(4, gated=True),
     "diffusion_models/bf16": lambda: model(3, "bf16"),
     "diffusion_models/fp8": lambda: in_fp8(model(3, "bf16")),
-    # As many blocks as make 9 GB, which an 8 GiB card has to stream.
-    "diffusion_models/long bf16": lambda: model(12, "bf16"),
-    "diffusion_models/long fp8": lambda: in_fp8(model(24, "bf16")),
+    "text_encoders/nvfp4": lambda: qwen.checkpoint(qwen.Sizes(), "nvfp4", "cuda"),
     "loras/full": lambda: lora(50),
     "loras/few": lambda: lora(3),
     "vae/fp16": lambda: synthetic_vae.video_vae(synthetic_vae.VideoRecipe(weights="fp16"), "cuda"),

@@ -32,11 +32,11 @@ from .decode import noise
 from .matrix import CELLS as SERVER_CELLS
 from .matrix import DEFAULT
 from .packing import scene_inputs
-from .record import Card, Results
+from .record import Results
 
 CUDA = torch.device("cuda")
 PATHS = {"stock": None, "lean": "auto", "kitchen": "kitchen"}
-SIZES = ("default", "640x640x124", "portrait", "odd token count", "1080p")
+SIZES = ("default", "portrait", "odd token count", "1080p")
 
 
 @dataclass(frozen=True)
@@ -48,23 +48,23 @@ class Cell:
     scene: str = "text"
     offloaded: bool = False
     in_fp8: bool = False
-    card_gib: int | None = None
+    from_file: bool = False  # our side comes from `load_transformer`
 
 
 CELLS = {
     **{name: Cell(SERVER_CELLS[name].clip) for name in SIZES},
     **{str(clip): Cell(clip, blocks=50) for clip in (Clip(1344, 768, 5), Clip(512, 320, 5))},
     **{name: Cell(scene=cell.scene) for name, cell in SERVER_CELLS.items() if cell.scene != "text"},
+    "load_transformer": Cell(from_file=True),
     "PEFT LoRA": Cell(lora=True),
     "bf16": Cell(weights="bf16"),
     "bf16, PEFT LoRA": Cell(weights="bf16", lora=True),
     "bf16, group offloading": Cell(weights="bf16", offloaded=True),
-    "bf16, group offloading in 8 GiB": Cell(weights="bf16", offloaded=True, card_gib=8),
     "fp8, layerwise casting": Cell(weights="bf16", in_fp8=True),
 }
 DECODES = [
     (weights, clip)
-    for clip in (Clip(1344, 768, 39), Clip(640, 640, 56), Clip(448, 448, 22), Clip(256, 256, 22))
+    for clip in (Clip(960, 544, 39), Clip(448, 448, 22), Clip(256, 256, 22))
     for weights in ("fp16", "int8")
 ]
 
@@ -78,9 +78,9 @@ def measure(call: Callable[[], Any], repeats: int = 2) -> dict[str, float]:
     return {"seconds": round(min(meter.seconds), 4), "peak_gib": round(meter.peak_bytes / GIB, 3)}
 
 
-def step(cell: Cell, tensors: dict[str, Any], kernels: str | None) -> dict[str, float]:
+def step(cell: Cell, tensors: dict[str, Any], kernels: str | None, file: Path) -> dict[str, float]:
     gc.collect()  # the last model, whose hooks refer to it
-    model = load(tensors, torch.bfloat16)
+    model = h3lean.load_transformer(file) if kernels and cell.from_file else load(tensors, torch.bfloat16)
     arguments = scene_inputs(model, cell.clip, cell.scene)
     if cell.lora:
         model.add_adapter(LoraConfig(r=full_size.LORA_RANK, init_lora_weights=False, target_modules=LINEARS))
@@ -90,16 +90,13 @@ def step(cell: Cell, tensors: dict[str, Any], kernels: str | None) -> dict[str, 
         hooks.apply_group_offloading(model.cpu(), CUDA, num_blocks_per_group=1, use_stream=True)
     if kernels:
         h3lean.optimize(model, kernels=kernels)
-    if cell.card_gib:
-        torch.cuda.empty_cache()
-        card = Card()
-        card.leave(cell.card_gib)
     return measure(lambda: model(**arguments), 5 if cell.offloaded else 2)  # two cannot show how copies vary
 
 
-def steps(cell: Cell) -> dict[str, Any]:
+def steps(cell: Cell, base: Path) -> dict[str, Any]:
     tensors = full_size.model(cell.blocks, cell.weights)
-    return {path: step(cell, tensors, kernels) for path, kernels in PATHS.items()}
+    file = base / "models" / "diffusion_models" / "few.safetensors"
+    return {path: step(cell, tensors, kernels, file) for path, kernels in PATHS.items()}
 
 
 def decodes(file: Path, clip: Clip) -> dict[str, Any]:
@@ -124,18 +121,17 @@ def main(base: Path, output: Path, wanted: list[str]) -> None:
         return any(part in name for part in wanted or [""])
 
     results, vaes = Results(output), base / "models" / "vae"
+    full_size.write_models(base, "vae", "diffusion_models/few")
     for name in filter(is_wanted, CELLS):
-        results[name] = steps(CELLS[name])
+        results[name] = steps(CELLS[name], base)
     for weights, clip in DECODES:
         if is_wanted(name := f"decode {weights} {clip}"):
-            full_size.write_models(base, "vae")
             results[name] = decodes(vaes / f"{weights}.safetensors", clip)
 
     latent = h3lean.save_latent(base / "clip.h3latent", noise(DEFAULT.video_shape), noise(DEFAULT.audio_shape))
     files = "--vae", vaes / "int8.safetensors", "--audio-vae", vaes / "audio.safetensors", "-o", base / "clip.mp4"
-    commands = {"h3lean plan": ("--vram", "12"), "h3lean inspect": (latent,), "h3lean decode": (latent, *files)}
+    commands = {"h3lean plan": ("--vram", "12"), "h3lean inspect": (latent,), "h3lean decode": (latent, latent, *files)}
     for name in filter(is_wanted, commands):
-        full_size.write_models(base, "vae")
         results[name] = command(name.split()[1], *commands[name])
 
 

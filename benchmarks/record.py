@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +29,20 @@ class Results(dict[str, Any]):
 class Card:
     """Made before the server starts, so that the server's CUDA context comes out of what is left."""
 
-    def __init__(self) -> None:
-        self._free, self._held = torch.cuda.mem_get_info()[0], []
+    _gib: float | None = None
 
-    def leave(self, gib: float | None) -> None:
-        """None leaves it all."""
+    def __init__(self) -> None:
+        (self._free, total), self._held = torch.cuda.mem_get_info(), []
+        self.others_bytes = total - self._free
+
+    def leave(self, gib: float | None, vacate: Callable[[], None] = lambda: None) -> None:
+        """None leaves it all. `vacate` frees what a server holds."""
+        if gib == self._gib:
+            return
+        self._gib = gib
+        vacate()
         self._held.clear()
         torch.cuda.empty_cache()
         if gib:
             self._held.append(torch.empty(self._free - int(gib * GIB), dtype=torch.uint8, device="cuda"))
-        time.sleep(2.5)  # a server polls for free memory
+        time.sleep(2.2)  # a server polls for free memory

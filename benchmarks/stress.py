@@ -1,8 +1,8 @@
-"""Thirty prompts of mixed sizes in one server, with cancels, out-of-memory errors and model swaps between them.
+"""Twenty-four prompts of mixed sizes in one server, with cancels, out-of-memory errors and model swaps between them.
 
     python -m benchmarks.stress COMFYUI_FOLDER SCRATCH_FOLDER RESULTS.json [SERVER_FLAG ...]
 
-Six prompts run five times over. Each latent and video is compared with a fresh server's, and memory is
+Eight prompts run three times over. Each latent and video is compared with a fresh server's, and memory is
 read after each round.
 """
 
@@ -36,11 +36,12 @@ class Prompt:
     model: str = "few"
     scene: str = "text"
     patches: list[Patch] = field(default_factory=lean)
+    steps: int = 2
 
-    def graph(self, steps: int = 2, out_of_memory_at: int = 0) -> Graph:
+    def graph(self, steps: int = 0, out_of_memory_at: int = 0) -> Graph:
         graph = Graph()
         latent = graph.empty(self.clip)
-        samples = graph.sample(self.model, self.patches, latent, steps, out_of_memory_at, self.scene)
+        samples = graph.sample(self.model, self.patches, latent, steps or self.steps, out_of_memory_at, self.scene)
         graph.add("ProbeResult", "latent", samples=samples)
         vae = graph.add("ProbeVAELoader", vae_name="int8.safetensors")
         video = graph.add("H3LeanDecodeVideo", samples=samples, vae=vae, crf=0)
@@ -56,6 +57,8 @@ PROMPTS = [
     Prompt(Clip(224, 160, 73), "bf16", patches=lean(heads_per_group=8, chunk_tokens=1024)),
     Prompt(Clip(416, 224, 22), scene="video", patches=lean(attention="int8")),
     Prompt(Clip(256, 256, 56), patches=lean(memory="lowest", kernels="kitchen")),
+    Prompt(Clip(320, 192, 39), patches=[("H3LeanStepCache", {"threshold": 1.0}), *lean()], steps=6),
+    Prompt(Clip(448, 320, 22), patches=[("H3LeanMultiGPU", {"devices": "0,0,0", "min_sequence_length": 0}), *lean()]),
 ]
 
 
@@ -71,7 +74,7 @@ def outcome(server: Server, graph: Graph) -> dict[str, Any]:
 
 
 def stress(
-    comfyui: Path, base: Path, results: dict[str, Any], prompts: list[Prompt], *flags: str, rounds: int = 5
+    comfyui: Path, base: Path, results: dict[str, Any], prompts: list[Prompt], *flags: str, rounds: int = 3
 ) -> None:
     def settled(server: Server, prompt: Prompt, **options: int) -> dict[str, Any]:
         # ComfyUI 0.33 itself gives other bits in the first step after it loads a model or merges a LoRA.

@@ -7,23 +7,11 @@
 
 from __future__ import annotations
 
-import importlib
-import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-
-def start_like_the_server(comfyui: Path, base: Path) -> None:
-    """Its allocator and streamed weights are set up as `main` is imported, which has to come before torch."""
-    (base / "custom_nodes").mkdir()
-    sys.path.insert(0, str(comfyui))
-    sys.argv = ["main.py", "--base-directory", str(base), "--verbose", "WARNING"]
-    sys.argv += [] if shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists() else ["--cpu"]
-    importlib.import_module("comfy.options").enable_args_parsing()
-    importlib.import_module("cuda_malloc")
-    importlib.import_module("main")
-
+from .in_process import start_like_the_server
 
 if __name__ == "__main__":
     folder, output, *options = sys.argv[1:]

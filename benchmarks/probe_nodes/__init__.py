@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from .faults import FAULTS
-from .scenes import ProbeClock, ProbeStill, conditioning
+from .scenes import ProbeClock, ProbeCudnn, ProbeStill, conditioning
 from .vaes import ProbeVAELoader
 from .witnesses import WITNESSES
 
@@ -62,7 +62,7 @@ class ProbeInputs:
         model.add_wrapper("predict_noise", timed)
         if out_of_memory_at:
             model.set_model_patch_replace(exhaust, "dit", "double_block", 1)
-        return model, conditioning(scene)
+        return model, conditioning(scene, model.model.diffusion_model.condition_proj.in_features)
 
 
 class ProbeResult:
@@ -82,5 +82,5 @@ class ProbeResult:
         return {"ui": {"result": [{"sha256": digest, "sample": sample, "steps": list(STEPS), "memory": memory}]}}
 
 
-NODES = ProbeInputs, ProbeResult, ProbeVAELoader, ProbeStill, ProbeClock, *WITNESSES, *FAULTS
+NODES = ProbeInputs, ProbeResult, ProbeVAELoader, ProbeStill, ProbeClock, ProbeCudnn, *WITNESSES, *FAULTS
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in NODES}
