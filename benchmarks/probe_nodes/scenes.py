@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .witnesses import Witness
 
 
-def conditioning(scene: str, width: int) -> list[Any]:
+def conditioning(scene: str, width: int = 64) -> list[Any]:
     """References are 864x480, and the reference video has 56 frames."""
     generator = torch.Generator().manual_seed(0)
 
