@@ -26,7 +26,7 @@ from h3lean.units import GIB
 from .probe_nodes.vaes import load_vae
 from .record import Results
 
-SIZES = "1344x768x124", "704x1248x39", "1344x768x1", "512x320x5", "256x256x22"
+SIZES = "1344x768x124", "704x1248x22", "1344x768x1", "512x320x5", "256x256x22"
 SMALL = Clip(448, 448, 22)  # for warming up, and for the float32 reference
 
 
@@ -99,7 +99,7 @@ def encodes(vae: Any, reference: Any) -> Iterator[tuple[str, dict[str, float]]]:
 def main(comfyui: Path, output: Path, clips: list[Clip]) -> None:
     import_comfyui(comfyui)
     results = Results(output)
-    for weights in ("fp16", "int8"):
+    for weights in ("int8", "fp16"):
         tensors = synthetic_vae.video_vae(synthetic_vae.VideoRecipe(weights=weights), "cuda")
         reference, vae = load(synthetic.in_float32(tensors), torch.float32), load(tensors, torch.float16)
         exact, decoder = reference.decode(noise(SMALL.video_shape)), vae.first_stage_model.decoder
@@ -110,7 +110,7 @@ def main(comfyui: Path, output: Path, clips: list[Clip]) -> None:
             for clip in clips[weights == "fp16" :]:  # the templates' VAE is the INT8 one
                 latent = noise(clip.video_shape)[:, :, : 1 if clip.frames == 1 else None]
                 results[f"{weights} {name} {clip}"] = fastest(decoder, functools.partial(decode, latent))
-        if weights == "fp16":  # both files hold the same encoder
+        if weights == "int8":  # both files hold the same encoder
             for name, row in encodes(vae, reference):
                 results[name] = row
 

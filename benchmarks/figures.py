@@ -25,28 +25,28 @@ Measure = Callable[[Server, Card, dict[str, Any]], None]
 
 # For each set of flags, the parts that share a server.
 IN_A_SERVER: dict[Sequence[str], dict[str, Measure]] = {
-    (): {"jobs": jobs.measure, "steps": host_nodes.measure, "matrix": matrix.measure},
+    (): {"jobs": jobs.measure, "matrix": matrix.measure, "steps": host_nodes.measure},
     smallest.FLAGS: {"smallest": smallest.measure},
 }
 
-BENCH = "h3lean bench --comfyui {comfyui} --steps 1 --json {output}"
 TIMED = {
     "text-encoder": "benchmarks.text_encoder {comfyui} {output}",
+    "library": "benchmarks.library {scratch} {output}",
     "decode": "benchmarks.decode {comfyui} {output}",
     "step-cache": "benchmarks.step_cache {comfyui} {output}",
     "film-times": "benchmarks.film {comfyui} {output} times",
-    "library": "benchmarks.library {scratch} {output}",
     "attention": "benchmarks.attention {output}",
     "before-cu130": "benchmarks.before_cu130 {comfyui} {output}",
 }
 # Their times mean nothing, so they run side by side.
 UNTIMED = {
     "stress": "benchmarks.stress {comfyui} {scratch} {output}",
-    "film-memory": "benchmarks.film {comfyui} {output} memory",
+    "film-memory": "benchmarks.film {comfyui} {output} film",
+    "clip-memory": "benchmarks.film {comfyui} {output} clip",
     "merges": "benchmarks.merges {comfyui} {output}",
     "vsa": "benchmarks.vsa {comfyui} {output}",
-    "error": f"{BENCH} --modes all --clips 864x480x124 --blocks 3 --error",
-    "memory": f"{BENCH} --modes stock lean kitchen lowest --clips 1344x768x56 1344x768x175 1344x768x362 --blocks 1",
+    "error": "h3lean bench --comfyui {comfyui} --json {output} --modes all --clips 864x480x124 "
+    "--blocks 3 --steps 1 --error",
 }
 PARTS = [*UNTIMED, *(name for each in IN_A_SERVER.values() for name in each), *TIMED]
 

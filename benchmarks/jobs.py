@@ -76,7 +76,6 @@ def measure(server: Server, card: Card, results: dict[str, Any]) -> None:
         results[f"warm-up, {path}"] = stages(server, job(SMALL, 1, path, turbo))
         results[f"new references, {path}"] = stages(server, job(CLIP, 0, path, turbo, references=True))
         results[f"Turbo with references, {path}"] = stages(server, job(CLIP, 4, path, turbo, references=True))
-        results[f"Turbo, {path}"] = stages(server, job(CLIP, 4, path, turbo))
 
     saved = to_prompt(templates.template("video_minimax_h3_t2v"), server.request("/object_info"))
     templates.use_random_models(saved)

@@ -36,7 +36,8 @@ from .record import Results
 
 CUDA = torch.device("cuda")
 PATHS = {"stock": None, "lean": "auto", "kitchen": "kitchen"}
-SIZES = ("default", "portrait", "odd token count", "1080p")
+SEGMENT = Clip(640, 352, 56)
+SIZES = ("default", "portrait", "odd token count")
 
 
 @dataclass(frozen=True)
@@ -53,20 +54,15 @@ class Cell:
 
 CELLS = {
     **{name: Cell(SERVER_CELLS[name].clip) for name in SIZES},
-    **{str(clip): Cell(clip, blocks=50) for clip in (Clip(1344, 768, 5), Clip(512, 320, 5))},
-    **{name: Cell(scene=cell.scene) for name, cell in SERVER_CELLS.items() if cell.scene != "text"},
+    "5 frames": Cell(Clip(512, 320, 5), blocks=12),
+    "reference video with audio": Cell(scene="video"),
     "load_transformer": Cell(from_file=True),
     "PEFT LoRA": Cell(lora=True),
     "bf16": Cell(weights="bf16"),
-    "bf16, PEFT LoRA": Cell(weights="bf16", lora=True),
     "bf16, group offloading": Cell(weights="bf16", offloaded=True),
     "fp8, layerwise casting": Cell(weights="bf16", in_fp8=True),
 }
-DECODES = [
-    (weights, clip)
-    for clip in (Clip(960, 544, 39), Clip(448, 448, 22), Clip(256, 256, 22))
-    for weights in ("fp16", "int8")
-]
+DECODES = [(weights, clip) for clip in (Clip(960, 544, 22), Clip(256, 256, 22)) for weights in ("fp16", "int8")]
 
 
 def measure(call: Callable[[], Any], repeats: int = 2) -> dict[str, float]:
@@ -128,7 +124,7 @@ def main(base: Path, output: Path, wanted: list[str]) -> None:
         if is_wanted(name := f"decode {weights} {clip}"):
             results[name] = decodes(vaes / f"{weights}.safetensors", clip)
 
-    latent = h3lean.save_latent(base / "clip.h3latent", noise(DEFAULT.video_shape), noise(DEFAULT.audio_shape))
+    latent = h3lean.save_latent(base / "clip.h3latent", noise(SEGMENT.video_shape), noise(SEGMENT.audio_shape))
     files = "--vae", vaes / "int8.safetensors", "--audio-vae", vaes / "audio.safetensors", "-o", base / "clip.mp4"
     commands = {"h3lean plan": ("--vram", "12"), "h3lean inspect": (latent,), "h3lean decode": (latent, latent, *files)}
     for name in filter(is_wanted, commands):

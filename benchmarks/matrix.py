@@ -43,6 +43,11 @@ def streamed(loras: list[Patch], clip: Clip = TEMPLATE) -> Cell:
 
 
 CELLS = {
+    "streamed": streamed([]),
+    "streamed, merged LoRA": streamed(lora("full")),
+    "streamed, merged LoRA, 5 frames": streamed(lora("full"), Clip(512, 320, 5)),
+    "still image": Cell(Clip(1344, 768, 1), "full", steps=6),
+    "5 frames": Cell(Clip(512, 320, 5), "full", steps=6),
     "default": Cell(),
     "portrait": Cell(Clip(608, 1056, 141)),
     "odd token count": Cell(Clip(672, 416, 73)),
@@ -63,11 +68,6 @@ CELLS = {
     "bf16, bypass LoRA": Cell(model="bf16", loras=lora("few", BYPASS)),
     "fp8": Cell(model="fp8"),
     "fp8, merged LoRA": Cell(model="fp8", loras=lora("few")),
-    "still image": Cell(Clip(1344, 768, 1), "full", steps=6),
-    "5 frames": Cell(Clip(512, 320, 5), "full", steps=6),
-    "streamed": streamed([]),
-    "streamed, merged LoRA": streamed(lora("full")),
-    "streamed, merged LoRA, 5 frames": streamed(lora("full"), Clip(512, 320, 5)),
 }
 
 

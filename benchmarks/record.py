@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -36,11 +37,12 @@ class Card:
         self.others_bytes = total - self._free
 
     def leave(self, gib: float | None, vacate: Callable[[], None] = lambda: None) -> None:
-        """None leaves it all. `vacate` frees what a server holds."""
+        """None leaves it all. `vacate` frees what a server holds, if the card shrinks."""
         if gib == self._gib:
             return
+        if gib and gib < (self._gib or math.inf):
+            vacate()
         self._gib = gib
-        vacate()
         self._held.clear()
         torch.cuda.empty_cache()
         if gib:

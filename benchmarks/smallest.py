@@ -17,7 +17,7 @@ FLAGS = "--reserve-vram", "0"
 RTX = {"kernels": "kitchen", "attention": "int8"}
 
 # The sizes of H3-Optimizations' published peaks, and the MiB to try until one holds the job.
-LADDERS = {Clip(1344, 768, 124): (2000, 2150, 2300, 2549), Clip(1344, 768, 243): (2700, 2900, 3100, 3733)}
+LADDERS = {Clip(1344, 768, 124): (2150, 2300, 2549), Clip(1344, 768, 243): (3000, 3100, 3733)}
 LONGEST = Clip(1344, 768, 362)
 
 
