@@ -1,4 +1,4 @@
-"""The README's chart, from the results of `h3lean bench`. It needs matplotlib.
+"""The README's chart, from the results of `benchmarks.figures`. It needs matplotlib.
 
 python -m benchmarks.chart docs/images/memory.png
 """
@@ -11,35 +11,26 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
-from h3lean.geometry import FPS, Clip
-from h3lean.units import GIB
-
-RESULTS = Path(__file__).with_name("results")
-SIZE = 1344, 768
-LINES = {
+RESULTS = Path(__file__).with_name("results") / "steps.json"
+ATTENTIONS = {"exact": "Exact attention", "int8": "INT8 attention", "vsa 10%": "FastH3's sparse attention"}
+BARS = {
     "stock": ("Stock ComfyUI", "#777777"),
-    "kitchen": ("h3lean with room to spare, other cards' kernels", "#e69f00"),
-    "lean": ("h3lean with room to spare, H100 kernels", "#56b4e9"),
-    "lowest": ("h3lean, memory = lowest", "#0060a0"),
+    "kitchen": ("h3lean, the kernels of RTX cards", "#e69f00"),
+    "lean": ("h3lean, Hopper kernels", "#56b4e9"),
+    "kitchen lowest": ("h3lean, memory = lowest", "#0060a0"),
 }
 
 
 def main(output: str) -> None:
-    runs = [json.loads(path.read_text()) for path in RESULTS.glob("steps-*.json")]
-    rows = sorted((row for run in runs for row in run["results"]), key=lambda row: row["tokens"])
-    tokens, clip = [row["tokens"] for row in rows], Clip(*SIZE, 362)
-    per_second = clip.tokens / (clip.frames / FPS)
-
+    results = json.loads(RESULTS.read_bytes())
     figure, axes = pyplot.subplots(figsize=(8, 4), layout="constrained")
-    for mode, (label, colour) in LINES.items():
-        peaks = [row["modes"][mode]["peak_bytes"] / GIB for row in rows]
-        axes.plot([count / per_second for count in tokens], peaks, "o-", color=colour, label=label)
-        axes.annotate(f"{peaks[-1]:.1f}", (tokens[-1] / per_second, peaks[-1]), (8, -3), textcoords="offset points")
-    axes.set(xlabel=f"Seconds of video at {SIZE[0]}×{SIZE[1]}", ylabel="Peak activations, GiB", xlim=(0, 14), ylim=0)
-    top = axes.secondary_xaxis("top", (lambda x: x * per_second, lambda x: x / per_second), xlabel="Tokens")
-    top.xaxis.set_major_formatter("{x:,.0f}")
-    axes.grid(alpha=0.25)
-    axes.legend(frameon=False)
+    for place, (mode, (label, colour)) in enumerate(BARS.items()):
+        sizes = [results[f"{name}, 1344x768x124, {mode}"]["process_gib"] for name in ATTENTIONS]
+        places = [group + (place - 1.5) / 5 for group in range(len(sizes))]
+        axes.bar_label(axes.bar(places, sizes, 0.19, color=colour, label=label), fmt="%.1f")
+    axes.set_xticks(range(len(ATTENTIONS)), ATTENTIONS.values())
+    axes.set(ylabel="GPU memory, GiB", ylim=(0, 9.8), title="5 seconds at 1344×768, with 3.2 GiB of weights and CUDA")
+    axes.legend(frameon=False, ncols=2, loc="upper center")
     figure.savefig(output, dpi=110)
 
 

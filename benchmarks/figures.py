@@ -1,4 +1,4 @@
-"""Every figure of docs/benchmarks.md that needs a GPU, in about 25 minutes on an H100.
+"""The main figures of docs/benchmarks.md. It needs an H100 or an H200.
 
     python -m benchmarks.figures COMFYUI_FOLDER SCRATCH_FOLDER RESULTS_FOLDER [PART ...]
 

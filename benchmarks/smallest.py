@@ -16,7 +16,7 @@ from .record import Card
 FLAGS = "--reserve-vram", "0"
 RTX = {"kernels": "kitchen", "attention": "int8"}
 
-# The sizes of H3-Optimizations' published peaks, and the MiB to try until one holds the job.
+# The sizes of H3-Optimizations' published peaks, and the MiB to try: the first two, and more until one fits.
 LADDERS = {Clip(1344, 768, 124): (2150, 2300, 2549), Clip(1344, 768, 243): (3000, 3100, 3733)}
 LONGEST = Clip(1344, 768, 362)
 
@@ -36,7 +36,7 @@ def measure(server: Server, card: Card, results: dict[str, Any], model: str = "f
             if not results.keys() - {"card"}:
                 results["loading"] = step(Clip(256, 256, 22), "lowest")
             results[f"{clip}, {mib} MiB"] = row = step(clip, "lowest")
-            if not (row.get("failed") or row["out_of_memory"]):
+            if not (row.get("failed") or row["out_of_memory"]) and mib >= ladder[1]:
                 break
     card.leave(4)
     with server.logging() as log:

@@ -57,7 +57,7 @@ PROMPTS = [
     Prompt(Clip(224, 160, 73), "bf16", patches=lean(heads_per_group=8, chunk_tokens=1024)),
     Prompt(Clip(416, 224, 22), scene="video", patches=lean(attention="int8")),
     Prompt(Clip(256, 256, 56), patches=lean(memory="lowest", kernels="kitchen")),
-    Prompt(Clip(320, 192, 39), patches=[("H3LeanStepCache", {"threshold": 1.0}), *lean()], steps=6),
+    Prompt(Clip(320, 192, 39), patches=[("H3LeanStepCache", {"threshold": 1.0}), *lean()], steps=12),
     Prompt(Clip(448, 320, 22), patches=[("H3LeanMultiGPU", {"devices": "0,0,0", "min_sequence_length": 0}), *lean()]),
 ]
 

@@ -154,7 +154,7 @@ def run(size: tuple[int, int], frames: int, card: Card | None, vram: int | None,
     if plan:
         print(f"Plan: {plan.describe_heads(Widths.heads)}; chunks of {plan.chunk:,} and {plan.mlp_chunk:,} tokens")
     if plan and plan.peak_bytes > setup.free_bytes:
-        print(f"  Weights stream half a block at a time, which frees {_gib(setup.halving_bytes)} and is a bit slower")
+        print(f"  Weights stream half a block at a time, which frees {_gib(setup.halving_bytes)} and is slower")
     ram, pictures = setup.system_bytes(clip, plan), clip.frames * clip.width * clip.height * 3 * 4
     print(f"System RAM: {ram / GIB:.0f} GiB, or weights are read from disk at every step")
     print(f"  {(ram + ENCODER_AND_VAE_BYTES) / GIB:.0f} GiB also keeps the text encoder and the VAEs between prompts")

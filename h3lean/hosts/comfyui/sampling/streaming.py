@@ -50,7 +50,7 @@ class Streaming:
 
     def halve(self) -> None:
         if not self.halved:
-            self._note("memory is short, so weights come onto the card half a block at a time, which is a bit slower")
+            self._note("memory is short, so weights come onto the card half a block at a time, which is slower")
             self.halved, self._stream_before_ours = True, management.get_offload_stream(self.device)
             torch.cuda.synchronize(self.device)
             for stream in management.STREAMS[self.device]:
