@@ -67,14 +67,14 @@ PARTS = {
 
 
 def watch(server: Server, nodes: Graph) -> dict[str, Any]:
-    process, logged = psutil.Process().children()[-1], server.log.stat().st_size
+    process = psutil.Process().children()[-1]
     peak, start = 0, time.perf_counter()
-    with ThreadPoolExecutor(1) as thread:
+    with server.logging() as log, ThreadPoolExecutor(1) as thread:
         outputs = thread.submit(server.run, nodes)
         while not outputs.done():
             peak = max(peak, process.memory_info().rss)
             time.sleep(0.02)
-    lines = server.log.read_bytes()[logged:].decode().splitlines()
+    lines = log.text.splitlines()
     return {
         "failed": outputs.result().get("failed"),
         "out_of_memory": sum("out of memory" in line.lower() for line in lines),

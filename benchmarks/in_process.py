@@ -5,10 +5,19 @@ from __future__ import annotations
 import importlib
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 
-def start_like_the_server(comfyui: Path, base: Path) -> None:
+def run(module: str) -> None:
+    """Calls the module's `main` for the command line COMFYUI_FOLDER RESULTS.json [miniature]."""
+    folder, output, *options = sys.argv[1:]
+    with tempfile.TemporaryDirectory() as scratch:
+        _start_like_the_server(Path(folder).resolve(), Path(scratch))
+        importlib.import_module(module, __package__).main(Path(output), "miniature" in options)
+
+
+def _start_like_the_server(comfyui: Path, base: Path) -> None:
     (base / "custom_nodes").mkdir()
     sys.path.insert(0, str(comfyui))
     sys.argv = ["main.py", "--base-directory", str(base), "--verbose", "WARNING"]

@@ -7,16 +7,7 @@
 
 from __future__ import annotations
 
-import sys
-import tempfile
-from pathlib import Path
-
-from .in_process import start_like_the_server
+from .in_process import run
 
 if __name__ == "__main__":
-    folder, output, *options = sys.argv[1:]
-    with tempfile.TemporaryDirectory() as scratch:
-        start_like_the_server(Path(folder).resolve(), Path(scratch))
-        from .before_sampling import main
-
-        main(Path(output), "miniature" in options)
+    run(".before_sampling")

@@ -71,11 +71,8 @@ def reloading_quickly(patcher: Any) -> Iterator[None]:
 
     def load(hosts: Callable[..., Any], device_to: Any = None, *args: Any, **kwargs: Any) -> Any:
         model, small_weights = patcher.model, patcher.model.model_loaded_weight_memory
-        as_left = small_weights and (model.device, model.current_weight_patches_uuid) == (
-            device_to,
-            patcher.patches_uuid,
-        )
-        if not as_left or patcher.object_patches:
+        same_load = model.device == device_to and model.current_weight_patches_uuid == patcher.patches_uuid
+        if not (small_weights and same_load) or patcher.object_patches:
             return hosts(device_to, *args, **kwargs)
         with (
             replaced(patcher, "_load_list", lambda *_, **__: []),

@@ -58,8 +58,7 @@ def lean_forwards(qwen: Any, platform: Platform, pictures: list[Picture], prefet
 def _look_up(table: Any, hosts: Callable[..., Tensor], ids: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
     """Where the table lies. The host would send all of it, up to 1.4 GiB, to the card for a few rows."""
     weight = table.weight
-    patched = table.weight_function or getattr(table, "weight_lowvram_function", None)
-    if patched or type(table).__module__ != "comfy.ops":
+    if layers.is_changed_when_cast(table) or type(table).__module__ != "comfy.ops":
         return hosts(ids, out_dtype=out_dtype)
     if not is_quantized(weight):
         return weight[ids.to(weight.device)].to(ids.device, out_dtype)

@@ -49,6 +49,11 @@ def merger(module: Any, platform: Platform) -> Mlp:
     return Mlp(norm, expand, functional.gelu, None, contract)
 
 
+def is_changed_when_cast(module: Any) -> bool:
+    """By a LoRA, or another patch that the stored weight does not hold."""
+    return bool(module.weight_function or getattr(module, "weight_lowvram_function", None))
+
+
 def _projection(module: Any, platform: Platform) -> Projection:
     return Projection(functools.partial(_load, module, platform), module.out_features, module.bias is not None)
 
@@ -59,8 +64,7 @@ def _load(module: Any, platform: Platform) -> Function:
         return module
     dtype = platform.dtype
     # The host's conversion of a quantised weight copies its scales first, which takes longer than a small product.
-    patched = module.weight_function or getattr(module, "weight_lowvram_function", None)
-    stored = module.weight.dtype if is_quantized(module.weight) and not patched else dtype
+    stored = module.weight.dtype if is_quantized(module.weight) and not is_changed_when_cast(module) else dtype
     cast = comfy.ops.CastBiasWeightContext(
         module, device=platform.device, dtype=stored, bias_dtype=dtype, offloadable=True, compute_dtype=dtype
     )
