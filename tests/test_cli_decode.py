@@ -1,3 +1,4 @@
+import weakref
 from dataclasses import replace
 from unittest import mock
 
@@ -12,7 +13,6 @@ import h3lean
 from h3lean.bench import synthetic, synthetic_vae
 from h3lean.cli.main import main
 from h3lean.hosts.diffusers.vae_files import load_audio_vae, load_video_vae
-from h3lean.store.container import read
 
 VIDEO, AUDIO = randn(1, 24, 7, 4, 6), randn(1, 32, 2, 37)
 
@@ -98,10 +98,18 @@ def test_several_files_make_one_film(folder):
     assert main(["decode", "草稿.h3latent", "H3_3", "--allow-gaps", *common, "gap.mov"]) == 0
 
 
-def test_each_file_is_read_once(folder):
-    with mock.patch("h3lean.store.container.read", wraps=read) as reads:
-        assert main(["decode", "H3_2", "H3_3", "--vae", "fp16", "-o", "film.mp4"]) == 0
-    assert [call.args[0].name for call in reads.call_args_list] == ["H3_2", "H3_3"]
+def test_a_film_holds_one_segment_at_a_time(folder):
+    videos, held = [], []
+
+    def watched(file):
+        held.append(sum(each() is not None for each in videos))
+        latent = h3lean.load_latent(file)
+        videos.append(weakref.ref(latent.video))
+        return latent
+
+    with mock.patch("h3lean.cli.decode.load_latent", watched):
+        assert main(["decode", "草稿.h3latent", "H3_2", "H3_3", "--vae", "fp16", "-o", "film.mp4"]) == 0
+    assert held == [0] * 6
 
 
 def test_no_file_is_replaced_without_force_and_no_input_at_all(folder, capsys):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,6 @@ from .. import load_latent, optimize
 from ..errors import DoesNotFitError, UnsupportedError
 from ..hosts.diffusers.vae_files import load_audio_vae, load_video_vae
 from ..hosts.diffusers.video import decoders
-from ..store.latent import Latent
 from ..store.names import spans_of
 from ..vae.encodings import encoding_for
 from ..vae.film import Film, Segment
@@ -35,10 +36,10 @@ def run(
     encoding_for(output, format, crf)
     require_replaceable(output, force, inputs=[*files, vae, *filter(None, [audio_vae])])
     place = _device(device)
-    latents = list(map(load_latent, files))  # all are checked before the long decode, and are small beside the VAE
+    numbers, segments = zip(*map(_checked, files), strict=True)
     if not allow_gaps:
-        _refuse_gaps([latent.segment for latent in latents])
-    film = Film(list(map(_segment, files, latents)), overlap_frames)
+        _refuse_gaps(numbers)
+    film = Film(segments, overlap_frames)
     if film.has_audio != (audio_vae is not None):
         lack = "no --audio-vae was given" if audio_vae is None else "no audio was saved with it"
         print(f"h3lean: the video will be silent, because {lack}.", file=sys.stderr)
@@ -52,11 +53,14 @@ def run(
     print(f"Wrote {film.frames} frames to {output}")
 
 
-def _segment(file: Path, latent: Latent) -> Segment:
-    return Segment.checked(str(file), lambda: (latent.video, latent.audio))
+def _checked(file: Path) -> tuple[int, Segment]:
+    """With its number. The file is read again in its turn, so that a film of any length takes the same memory."""
+    latent = load_latent(file)
+    segment = Segment.checked(str(file), lambda: latent.streams)
+    return latent.segment, replace(segment, read=lambda: load_latent(file).streams)
 
 
-def _refuse_gaps(segments: list[int]) -> None:
+def _refuse_gaps(segments: Sequence[int]) -> None:
     if missing := sorted(set(range(min(segments), max(segments))) - set(segments)):
         raise UnsupportedError(f"The files lack segment {spans_of(missing)}. Add --allow-gaps to join them anyway.")
 

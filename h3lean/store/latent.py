@@ -56,6 +56,10 @@ class Latent:
         return Latent(audio.new_empty(len(audio), VIDEO_CHANNELS, 0, 0, 0), audio)
 
     @property
+    def streams(self) -> tuple[Tensor, Tensor | None]:
+        return self.video, self.audio
+
+    @property
     def has_picture(self) -> bool:
         return self.audio is None or self.video.shape[2:] != (0, 0, 0)
 

@@ -40,8 +40,7 @@ def saved_film(prefix: str, first: int, last: int, overlap_frames: int) -> Film:
 
 
 def _streams(prefix: str, segment: int) -> Streams:
-    latent = latents.read(prefix, segment, 0)[1]
-    return latent.video, latent.audio
+    return latents.read(prefix, segment, 0)[1].streams
 
 
 def wait_for_savers(prompt: dict[str, Any], node_id: str) -> None:
