@@ -86,7 +86,8 @@ def _attended(scores: tl.tensor, tile: tl.tensor, index: tl.tensor, tiles: int, 
     video = (index >= prefix) & (index < tiles)
     row = tl.load(scores + tile * tiles + index, video, float("-inf"))
     chosen = best(row - tl.max(row, 0), video, kept)
-    return (chosen | (index < prefix) | (tl.abs(index - tile) <= 1) | (tile < prefix)) & (index < tiles)
+    always = tl.where(tile < prefix, tiles, prefix)  # the prefix's own queries attend to everything
+    return (chosen | (index < always) | (tl.abs(index - tile) <= 1)) & (index < tiles)
 
 
 @jit

@@ -78,12 +78,13 @@ def _pad(
         shift = tl.load(bias + channels).to(tl.float32) - (scale * mean[:, None]).reshape(CHANNELS)
 
     columns_out = before + columns_in + 1
+    columns_read = tl.where(time >= front, columns_out, 0)
     source = x + (frame * height + _reflected(row - before, height)) * columns_in * CHANNELS
     target = out + ((item * tl.num_programs(1) + time) * tl.num_programs(0) + row) * columns_out * CHANNELS
     for first in tl.range(0, columns_out, PIXELS):
         columns = (first + tl.arange(0, PIXELS))[:, None]
         offsets, inside = _reflected(columns - before, columns_in) * CHANNELS + channels[None, :], columns < columns_out
-        values = tl.load(source + offsets, inside & (time >= front), 0.0).to(tl.float32)
+        values = tl.load(source + offsets, columns < columns_read, 0.0).to(tl.float32)
         if sums is not None:
             values = values * scale.reshape(1, CHANNELS) + shift[None, :]
             values = tl.where(time >= front, values * tl.sigmoid(values), 0.0)
