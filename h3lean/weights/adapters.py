@@ -40,8 +40,12 @@ class Adapter:
     ) -> Adapter | None:
         if not loras:
             return None
-        rank, start = rank_of(loras, step), 0
-        down = torch.zeros(rank, loras[0].down.shape[1], device=device, dtype=dtype)
+        rank, start, first = rank_of(loras, step), 0, loras[0]
+        if len(loras) == 1 and first.up.shape == (outputs, rank):  # nothing to join or pad
+            return cls(
+                first.down.to(device, dtype).contiguous(), (first.up.to(device) * first.scale).to(dtype).contiguous()
+            )
+        down = torch.zeros(rank, first.down.shape[1], device=device, dtype=dtype)
         up = torch.zeros(outputs, rank, device=device, dtype=dtype)
         for lora in loras:
             ranks = slice(start, start := start + len(lora.down))

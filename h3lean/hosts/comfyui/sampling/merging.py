@@ -5,10 +5,10 @@ The host makes floats of each weight for that, on every step if it streams, and 
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import comfy.model_management as management
@@ -21,6 +21,7 @@ from ....kernels.operands import Quantized
 from ....kernels.portable.merge import RANK_STEP, merge_
 from ....weights.adapters import Adapter, Lora
 from ....weights.formats import Access, access_to
+from ....weights.parcels import Packer, Parcel
 from ...modules import replaced
 from ..layers import Casting, CastingOf
 from ..loras import patched_loras
@@ -39,12 +40,19 @@ class Merges:
         if self._loras and platform.why_no_triton_merge():
             self._loras.clear()
         self._peaks: dict[Any, Tensor] = {}
+        blocks = blocks_of(network_of(patcher)) if self._loras else []
+        sublayers = (
+            [each for each in part.modules() if each in self._loras] for one in blocks for part in one.children()
+        )
+        self._sublayers = list(filter(None, sublayers))
+        self._parcel_of = {layer: index for index, each in enumerate(self._sublayers) for layer in each}
+        self._parcels = [Parcel(list(self._factors(each))) for each in self._sublayers]
+        self._packer = Packer(self._parcels, pinned=management.MAX_PINNED_MEMORY > 0)
 
     @property
     def block_bytes(self) -> int:
         """About what a block's LoRAs take on the card, with the copy that scaling one makes."""
-        sizes = (sum(lora.up.nbytes + lora.down.nbytes for lora in each) for each in self._loras.values())
-        return 4 * max(sizes, default=0)
+        return 5 * max((each.size for each in self._parcels), default=0) // 2
 
     def casting(self, hosts: CastingOf) -> CastingOf:
         def casting(layer: Any, device: torch.device) -> Casting:
@@ -54,8 +62,9 @@ class Merges:
         return casting
 
     @contextmanager
-    def hidden_from_host(self, modules: Iterable[Any]) -> Iterator[list[Any]]:
+    def hidden_from_host(self, unit: Any) -> Iterator[list[Any]]:
         """Yields the layers that need `merge_` once they are prefetched."""
+        modules = unit.modules() if self._loras else ()
         layers = [each for each in modules if each in self._loras and getattr(each, HOSTS_MERGE, None)]
         with ExitStack() as stack:
             for layer in layers:
@@ -69,12 +78,20 @@ class Merges:
         """
         if not (layers := [each for each in layers if not each._prefetch["resident"]]):
             return
-        work = torch.cuda.current_stream(self.device)
+        work, indices = torch.cuda.current_stream(self.device), sorted({self._parcel_of[each] for each in layers})
         with torch.cuda.stream(stream):
-            arriving = {layer: [_sent(lora, work) for lora in self._loras[layer]] for layer in layers}
+            arriving = [self._packer.packed(index).to(self.device, non_blocking=True) for index in indices]
         work.wait_stream(stream)
-        for layer in layers:
-            self._merge_(layer, arriving.pop(layer))
+        for index, packed in zip(indices, arriving, strict=True):
+            packed.record_stream(work)
+            factors = iter(self._parcels[index].unpacked(packed))
+            for layer in self._sublayers[index]:
+                loras = [replace(each, down=next(factors), up=next(factors)) for each in self._loras[layer]]
+                if layer in layers:
+                    self._merge_(layer, loras)
+
+    def _factors(self, layers: list[Any]) -> Iterator[Tensor]:
+        return (factor for layer in layers for lora in self._loras[layer] for factor in (lora.down, lora.up))
 
     def _merge_(self, layer: Any, loras: list[Lora]) -> None:
         adapter = Adapter.of(loras, layer.out_features, self.device, DTYPE, RANK_STEP)
@@ -101,13 +118,3 @@ def _mergeable(patcher: Any) -> Iterator[tuple[Any, list[Lora]]]:
         plain = type(layer).__module__ == "comfy.ops" and access_to(layer.weight) is Access.CONVROT
         if plain and layer.bias is None and (loras := patched_loras(layer, patcher.patches[key])):
             yield layer, loras
-
-
-def _sent(lora: Lora, work: torch.cuda.Stream) -> Lora:
-    def sent(factor: Tensor) -> Tensor:
-        pinnable = factor.is_cpu and management.MAX_PINNED_MEMORY > 0
-        factor = (factor.pin_memory() if pinnable else factor).to(work.device, non_blocking=True)
-        factor.record_stream(work)
-        return factor
-
-    return dataclasses.replace(lora, down=sent(lora.down), up=sent(lora.up))

@@ -58,7 +58,7 @@ class Streaming:
 
     def run_block(self, forward: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
         with self._fetched, replaced(self, "_waiting", block.mlp if self.halved else None):
-            self._fetch([each for each in block.children() if each is not self._waiting])
+            self._fetch(_without_mlp(block) if self.halved else block)
             return forward(*args, **kwargs)
 
     def before_mlp(self, mlp: Any) -> None:
@@ -66,10 +66,10 @@ class Streaming:
         if mlp is self._waiting:
             self._waiting = None
             self._fetched.close()
-            self._fetch([mlp])
+            self._fetch(mlp)
 
-    def _fetch(self, parts: list[Any]) -> None:
-        self._fetched.enter_context(self._on_the_card(torch.nn.ModuleList(parts)))
+    def _fetch(self, unit: Any) -> None:
+        self._fetched.enter_context(self._on_the_card(unit))
 
     @contextmanager
     def _on_the_card(self, unit: Any) -> Iterator[None]:
@@ -77,13 +77,17 @@ class Streaming:
             if management.get_offload_stream(self.device) is self._stream_before_ours:
                 break
         queue = prefetch.make_prefetch_queue([unit], self.device, {OPTION: True})
-        with self.merges.hidden_from_host(unit.modules()) as layers:
+        with self.merges.hidden_from_host(unit) as layers:
             prefetch.prefetch_queue_pop(queue, self.device, unit)
             try:
                 self.merges.merge_(layers, stream=queue[0][0])
                 yield
             finally:
                 prefetch.prefetch_queue_pop(queue, self.device, None)
+
+
+def _without_mlp(block: Any) -> Any:
+    return torch.nn.ModuleList(each for each in block.children() if each is not block.mlp)
 
 
 class SamplingHost(ComfyHost):
