@@ -18,6 +18,7 @@ from h3lean.geometry import Clip
 from h3lean.hosts.comfyui.sampling import merging, streaming
 from h3lean.hosts.comfyui.sampling.model import make_lean
 from h3lean.plan import Room
+from h3lean.weights.formats import in_floats
 
 from .full_size import LORA_RANK
 from .in_process import as_after_a_node
@@ -25,7 +26,6 @@ from .record import Results
 
 # The synthetic LoRA is 0.6 times the weight, whose largest entry, at about four deviations, is 127 steps.
 STRENGTHS = {"faint": 0.002 * 4 / 127 / 0.6, "strong": 0.2}
-LAYER = "blocks.1.mlp.fc1"
 
 
 def sampled(patcher: Any, clip: Clip, place: str = "resident") -> list[Tensor]:
@@ -50,12 +50,16 @@ def sampled(patcher: Any, clip: Clip, place: str = "resident") -> list[Tensor]:
 
 
 def kept_share(patcher: Any, tensors: dict[str, Any], lora: dict[str, Tensor], strength: float) -> float:
-    """Of the LoRA's change, in a weight as it lies on the card."""
-    down, up = (lora[f"diffusion_model.{LAYER}.lora_{side}.weight"].cuda() for side in "AB")
-    merged = patcher.model.diffusion_model.get_submodule(LAYER)._v_weight
-    before, after = (each.to(torch.float32).dequantize() for each in (tensors[f"{LAYER}.weight"], merged))
-    change = strength * up @ down
-    return ((after - before) * change).sum().item() / change.square().sum().item()
+    """Of the LoRA's change, in the weights as they lie on the card. Rounding blurs it in any one small layer."""
+    found = wanted = 0.0
+    for name, layer in patcher.model.diffusion_model.named_modules():
+        if f"diffusion_model.{name}.lora_A.weight" in lora:
+            down, up = (lora[f"diffusion_model.{name}.lora_{side}.weight"].cuda() for side in "AB")
+            before, after = (in_floats(each, torch.float32) for each in (tensors[f"{name}.weight"], layer._v_weight))
+            change = strength * up @ down
+            found += ((after - before) * change).sum().item()
+            wanted += change.square().sum().item()
+    return found / wanted
 
 
 @torch.inference_mode()

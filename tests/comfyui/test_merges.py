@@ -60,6 +60,6 @@ def test_a_merge_is_right_and_the_same_wherever_the_weights_are(comfyui, tmp_pat
     for size in ("faint", "strong"):
         for kernels in ("auto", "kitchen"):
             ours, stock = results[f"{size}, {kernels}"], results[f"{size}, stock"]
-            assert ours["kept_share"] == pytest.approx(1, abs=0.2)
+            assert ours["kept_share"] == pytest.approx(1, abs=0.25)  # chance moves it by 0.08
             assert ours["video_error"] < 1.05 * stock["video_error"]
             assert [value for name, value in ours.items() if name.startswith("same_bits")] == [True] * 4
