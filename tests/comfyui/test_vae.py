@@ -536,3 +536,11 @@ def test_the_barrier_passes_the_latent_and_frees_weights(vae):
     assert ("of MiniMaxH3VideoVAE" if DEVICE.type == "cuda" else "no weights") in output.ui.as_dict()["text"][0]
     assert DEVICE.type == "cpu" or vae.patcher.loaded_size() < vae.patcher.model_size() / 100
     assert torch.equal(vae.decode(z), expected)
+
+
+def test_a_dropped_vae_does_not_fail_the_next_decode(vae):
+    """A VAE refers to itself, and on Python 3.15 the host then keeps a dead entry for it."""
+    small = randn(1, 24, 2, 2, 2).cpu()
+    expected = load_vae(tensors("fp16"), dtype=torch.float32).decode(small)
+    gc.collect()
+    assert error(lean(vae).decode(small), expected) < 1e-4

@@ -22,6 +22,7 @@ class ComfyHost:
         # A dropped VAE lingers in a reference cycle. Collected midway, it would
         # vanish from the list of loaded models while we or the host walk through it.
         self._kept_alive = management.loaded_models()
+        management.cleanup_models()  # on Python 3.15, the entry of a collected one stays, and fails the next load
 
     def room(self) -> Room:
         free = management.get_free_memory(self.device)
