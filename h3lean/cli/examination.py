@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import importlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,7 @@ def _self_tests(platform: Platform, layers: list[Layer]) -> dict[str, str | None
     reasons = {
         "Triton": platform.why_no_triton(),
         "Triton for VSA": platform.why_no_triton_cubes(),
+        "Triton for merged LoRAs": replace(platform, dtype=torch.bfloat16).why_no_triton_merge(),
         "Triton for the VAE's encoder": in_vae.why_no_triton_encoder(),
     }
     if platform.is_nvidia and not platform.has_compiled_kitchen:
