@@ -77,11 +77,12 @@ def text_encoder(miniature: bool) -> Rows:
         return measured(lambda: clip.encode_from_tokens_scheduled(tokens)[0][0])
 
     def compared(pictures: list[tuple[int, int]]) -> Rows:
-        """Lean runs twice. The second prompt is longer by a word, as after an edit, and stock gets that one."""
+        """After the first, each prompt is longer by a word, as after an edit. Lean's time is the median of those."""
         images = [qwen.picture(height // shrink, width // shrink, next(SEEDS)) for height, width in pictures]
         first = encode(lean, stock.tokenize(PROMPT, images=images))[1]
-        tokens = stock.tokenize(f"{PROMPT} Slowly", images=images)
-        ours, seconds, peak = encode(lean, tokens)
+        edits = [stock.tokenize(PROMPT + " Slowly" * words, images=images) for words in (3, 2, 1)]
+        runs, tokens = [encode(lean, each) for each in edits], edits[-1]
+        (ours, _, peak), seconds = runs[-1], statistics.median(run[1] for run in runs)
         name = f"{ours.shape[1]} tokens"
         yield f"{name}, lean", {"seconds": seconds, "first_seconds": first, "peak_gib": peak}
         theirs, stock_seconds, peak = encode(stock, tokens)
