@@ -42,6 +42,10 @@ STREAMING_COST = 0.001
 # An H100's time for a token's linears in one block, and for one query and key in one head.
 LINEAR_NANOSECONDS, ATTENTION_NANOSECONDS = 550, 0.0007
 
+# Of the card's time, what a launch needs for Python to stay ahead. A server's CPU takes half of
+# this, and has the next block's weights to fetch besides.
+PYTHON_NANOSECONDS = 500_000
+
 # Other people's kernels index with 32 bits, so no tensor of ours gets this large.
 MAX_ELEMENTS = 2**31
 
@@ -161,7 +165,8 @@ def peak_bytes(work: Workload, plan: Plan) -> int:
     tables = 18 * work.timesteps * work.row_bytes
     block = tables + max(18 * work.timesteps * hidden * 8, stage + work.weight_copy_bytes + work.adapter_bytes)
     cache = work.tokens * work.row_bytes * plan.keep_cache
-    return residual_bytes(work) + cache + max(edges, block) + OVERHEAD_BYTES
+    lasting = max(each.lasting(work.tokens) for each in work.attention)
+    return residual_bytes(work) + cache + lasting + max(edges, block) + OVERHEAD_BYTES
 
 
 def pool_bytes(work: Workload, plan: Plan) -> int:
@@ -217,7 +222,8 @@ def block_nanoseconds(work: Workload, plan: Plan) -> float:
     launches = len(groups) * (4 + (1 if plan.keep_input else 2 * chunks)) + chunks
     launches += 4 * ceil_div(work.tokens, plan.mlp_chunk)
     on_the_card = attention_nanoseconds(work, groups) * work.density + work.tokens * per_token + launches * 15_000
-    return max(on_the_card, len(groups) * max(each.call_nanoseconds for each in work.kernels))
+    in_python = launches * PYTHON_NANOSECONDS + len(groups) * max(each.call_nanoseconds for each in work.kernels)
+    return max(on_the_card, in_python)
 
 
 def most_heads(work: Workload) -> int:

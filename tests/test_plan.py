@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from workloads import FLOATS, HOPPER, KITCHEN, OPAQUE, workload
 
 from h3lean import Sparse, UnsupportedError
-from h3lean.backends.costs import AttentionCosts, vsa_costs
+from h3lean.backends.costs import HOPPER_INT8, AttentionCosts, vsa_costs
 from h3lean.geometry import Clip, token_chunks
 from h3lean.plan import (
     LOWEST_ALLOWANCE,
@@ -123,6 +123,11 @@ def test_weights_stream_in_smaller_pieces_only_when_memory_is_short(work, settin
     least, squeezed = least_bytes(work, settings), choose(work, settings, Room(free, squeezed_bytes=GIB))
     assert squeezed == choose(work, settings, Room(free if free >= least + LOWEST_ALLOWANCE else free + GIB))
     assert (squeezed is None) == (least > free + GIB)
+
+
+def test_a_short_clip_is_not_cut_into_more_groups_than_python_can_launch():
+    work = workload(15_655, HOPPER, HOPPER_INT8)
+    assert choose(work, Settings(), Room(10 * GIB, 20 * GIB)).heads_per_group >= 14
 
 
 def test_a_tight_card_keeps_weights_resident_with_a_smaller_plan():

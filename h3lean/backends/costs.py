@@ -74,6 +74,10 @@ class Costs:
         """With the copies that scaling, slicing and rounding them make."""
         return 3 * padded_rank(self.rank) * (self.widths.hidden + self.widths.ffn) * self.itemsize
 
+    def lasting(self, tokens: int) -> int:
+        """From the first block to the end of the forward."""
+        return 0
+
     def prepared(self, rows: int) -> int:
         """The normed input."""
         raise NotImplementedError
@@ -112,6 +116,9 @@ class HopperCosts(Costs):
     @property
     def compact_forms(self) -> tuple[bool, ...]:
         return (True,)
+
+    def lasting(self, tokens: int) -> int:
+        return tokens * self.widths.rotary * self.residual_itemsize  # RoPE's cosines and sines
 
     def prepared(self, rows: int) -> int:
         return rows * (self.widths.hidden + 4)

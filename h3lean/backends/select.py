@@ -308,12 +308,18 @@ class Backends:
         dtype = torch.float16 if settings.precision == "fp16" else residual_dtype
         usual_heads = (widths.head_dim, widths.rotary) == (Widths.head_dim, Widths.rotary)
         self.platform = Platform(device, dtype, settings.kernels, usual_heads)
+        self._chosen: dict[Any, Backend] = {}
 
     def of(self, layers: AttentionLayers | MlpLayers, input_dtype: torch.dtype) -> Backend:
+        if (backend := self._chosen.get(key := (layers.all, input_dtype))) is None:
+            backend = self._chosen[key] = self._choose(*key)
+        return backend
+
+    def _choose(self, layers: Sequence[Layer], input_dtype: torch.dtype) -> Backend:
         platform = self.platform
-        if self.is_hopper(layers.all):
-            return platform.hopper_backend(layers.all)
-        return platform.library_backend(platform.dtype, layers.all, protected=input_dtype != platform.dtype)
+        if self.is_hopper(layers):
+            return platform.hopper_backend(layers)
+        return platform.library_backend(platform.dtype, layers, protected=input_dtype != platform.dtype)
 
     def costs(self, layers: AttentionLayers | MlpLayers) -> Costs:
         platform, protected = self.platform, self.platform.dtype != self.residual_dtype

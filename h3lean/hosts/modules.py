@@ -30,8 +30,10 @@ def has_own_forward(module: Any, name: str = "forward") -> bool:
 def is_stock_method(method: Any, module: Any, name: str) -> bool:
     if getattr(method, "__func__", None) is not getattr(type(module), name) or method.__self__ is not module:
         return False
-    owner = next(kind for kind in type(module).__mro__ if name in vars(kind))
-    return method.__globals__["__name__"] == owner.__module__
+    for kind in type(module).__mro__:
+        if name in vars(kind):
+            return method.__globals__["__name__"] == kind.__module__
+    return False
 
 
 def has_hooks(module: Any) -> bool:

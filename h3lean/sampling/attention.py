@@ -40,6 +40,7 @@ class AttentionChoice:
         self._settings, self._platform, self._wanted = settings, platform, settings.sparse or hosts
         self._own = (select.int8_attention if settings.attention == "int8" else select.exact_attention)(platform)
         self._dense_blocks = hosts.dense_blocks if hosts else frozenset()
+        self._stand_ins: dict[Attention, Attention] = {}
         self.sparse: Attention | None = None
         self.notes: list[str] = []
         if self._wanted and (mismatch := _gate_mismatch(self._wanted.method, gated)):
@@ -68,8 +69,10 @@ class AttentionChoice:
             return self._own
         if not users.is_kitchen_int8:
             return users
-        ours = select.int8_attention(self._platform)
-        return replace(ours, name=f"{ours.name} for the INT8 backend {users.name}")
+        if users not in self._stand_ins:
+            ours = select.int8_attention(self._platform)
+            self._stand_ins[users] = replace(ours, name=f"{ours.name} for the INT8 backend {users.name}")
+        return self._stand_ins[users]
 
     def all(self, users: Iterable[Attention | None], always_sparse: bool) -> list[Attention]:
         """Every kernel that the run may use, so that one plan serves all its steps."""

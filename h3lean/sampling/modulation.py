@@ -52,6 +52,6 @@ def norm_weight(norm: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
     # Under a hook, a norm may hold a placeholder until it is called.
     patched = "forward" in vars(norm) or norm._forward_pre_hooks or getattr(norm, "weight_function", None)
     if type(weight) is torch.nn.Parameter and weight.device == device and not patched:
-        return weight.to(dtype)
+        return weight if weight.dtype == dtype else weight.to(dtype)
     # Read by normalising a constant, so that the host applies its LoRAs and offloading.
     return norm(torch.full((1, *norm.normalized_shape), 1024.0, device=device, dtype=dtype))[0]

@@ -20,6 +20,9 @@ from .modulation import Modulation
 # Takes the projection onto some heads, the width of its result and, if there is one, the place for that.
 HeadProjector = Callable[[Projection, int, "Tensor | None"], Tensor]
 
+# Blocks of fewer tokens are queued several at a time.
+PACE_TOKENS = 8192
+
 
 def empty_output(tokens: int, width: int, dtype: torch.dtype, device: torch.device, compact: bool) -> Any:
     if compact:
@@ -33,6 +36,7 @@ class Schedule:
     def __init__(self, plan: Plan, backends: Backends, check_interrupt: Callable[[], None]) -> None:
         self.plan, self.backends, self.check_interrupt = plan, backends, check_interrupt
         self._last_attention: torch.cuda.Event | None = None
+        self._unpaced_tokens = 0
 
     def add_block_(
         self,
@@ -72,30 +76,28 @@ class Schedule:
         with ExitStack() as borrowed:
             qkv = [borrowed.enter_context(layer.borrow()) for layer in layers.projections]
             attended = self._attend(ops, x, qkv, layers, modulation, rotary, attention)
-        self._mark_pace(residual.device)
+        self._mark_pace(residual.device, residual.shape[0])
         self.add_output_(ops, residual, attended, layers.out, modulation.gate)
 
     def add_output_(
         self, ops: Backend, residual: Tensor, attended: Tensor | Quantized, layer: Layer, gate: Gate
     ) -> None:
         with layer.borrow() as out:
-            for span in self._chunks(len(residual), self.plan.chunk):
-                ops.add_projection_(residual[span], attended[span], out, gate[span])
+            for rows, part, gates in self._in_chunks(self.plan.chunk, residual, attended, gate):
+                ops.add_projection_(rows, part, out, gates)
 
     def add_foreign_attention_(self, residual: Tensor, modulation: Modulation, attend: Projection) -> None:
         """For a patch that replaces the projections too, and so needs the whole sequence at once."""
         self._keep_pace()
         ops = self.backends.platform.library_backend(residual.dtype)
         ops.add_gated_(residual, attend(ops.prepare(residual, modulation.norm)), modulation.gate)
-        self._mark_pace(residual.device)
+        self._mark_pace(residual.device, residual.shape[0])
 
     def add_mlp_(self, residual: Tensor, x: Tensor, layers: MlpLayers, modulation: Modulation) -> None:
         ops = self.backends.of(layers, x.dtype)
         with layers.expand.borrow() as expand, layers.contract.borrow() as contract:
-            for span in self._chunks(len(x), self.plan.mlp_chunk):
-                prepared = ops.prepare(x[span], modulation.norm_at(span))
-                ops.add_mlp_(residual[span], prepared, expand, contract, layers.gate_first, modulation.gate[span])
-                del prepared
+            for rows, part, around in self._in_chunks(self.plan.mlp_chunk, residual, x, modulation):
+                ops.add_mlp_(rows, ops.prepare(part, around.norm), expand, contract, layers.gate_first, around.gate)
 
     def map_chunks(self, function: Projection, x: Tensor) -> Tensor:
         """For a patch that replaces the MLP, which treats each token alone."""
@@ -118,10 +120,8 @@ class Schedule:
             if kept is not None:
                 return ops.project_heads(kept, projection, rotary, out, parts=parts)
             out = x.new_empty(len(x), width, dtype=ops.dtype) if out is None else out
-            for span in self._chunks(len(x), self.plan.chunk):
-                prepared = ops.prepare(x[span], modulation.norm_at(span))
-                ops.project_heads(prepared, projection, rotary[span], out[span], parts=parts)
-                del prepared
+            for rows, norm, rotation, place in self._in_chunks(self.plan.chunk, x, modulation.norm, rotary, out):
+                ops.project_heads(ops.prepare(rows, norm), projection, rotation, place, parts=parts)
             return out
 
         return project
@@ -152,7 +152,7 @@ class Schedule:
         attended = empty_output(tokens, inner, ops.dtype, x.device, compact)
         for columns in groups:
             if compact:
-                ops.compact_(attended.columns(columns), attend(columns))
+                ops.compact_(attended.columns(columns) if len(groups) > 1 else attended, attend(columns))
             else:
                 attended[:, columns] = attend(columns)
         return attended
@@ -162,6 +162,12 @@ class Schedule:
             self.check_interrupt()
             yield span
 
+    def _in_chunks(self, chunk: int, *operands: Any) -> Iterator[Sequence[Any]]:
+        tokens = operands[0].shape[0]
+        for span in self._chunks(tokens, chunk):
+            is_whole = span.stop - span.start == tokens
+            yield operands if is_whole else [None if each is None else each[span] for each in operands]
+
     def _keep_pace(self) -> None:
         """Wait for the previous block's attention.
 
@@ -170,8 +176,10 @@ class Schedule:
         """
         if self._last_attention:
             self._last_attention.synchronize()
+            self._last_attention = None
         self.check_interrupt()
 
-    def _mark_pace(self, device: torch.device) -> None:
-        if device.type == "cuda":
-            self._last_attention = torch.cuda.current_stream(device).record_event()
+    def _mark_pace(self, device: torch.device, tokens: int = PACE_TOKENS) -> None:
+        self._unpaced_tokens += tokens
+        if device.type == "cuda" and self._unpaced_tokens >= PACE_TOKENS:
+            self._last_attention, self._unpaced_tokens = torch.cuda.current_stream(device).record_event(), 0

@@ -30,10 +30,9 @@ class Casting(NamedTuple):
 
     @classmethod
     def now(cls, module: Any, device: torch.device) -> Casting:
-        merges, forced = (
-            getattr(module, name, None) for name in ("weight_lowvram_function", "comfy_force_cast_weights")
-        )
-        offloaded = not hasattr(module, "_v") and module.weight.device != device
+        own = vars(module)  # a module takes long to find that it lacks an attribute
+        merges, forced = own.get("weight_lowvram_function"), own.get("comfy_force_cast_weights")
+        offloaded = "_v" not in own and module.weight.device != device
         return cls(bool(module.weight_function), bool(merges), bool(forced), offloaded)
 
     @classmethod
@@ -81,13 +80,13 @@ def describe_layer(
         return Layer.opaque(module, weight, float_bytes)
 
     cast = casting(module, device)
-    stays_quantized = _stays_quantized(module, dtype, cast)
+    stays_quantized = _stays_quantized(module, weight, dtype, cast)
     if cast.merges or cast.through_functions:
         copy_bytes = 2 * float_bytes  # a LoRA is merged in floats on the way
     elif not stays_quantized and (is_quantized(weight) or weight.dtype != dtype):
         copy_bytes = float_bytes
     else:
-        copy_bytes = weight.nbytes * cast.offloaded
+        copy_bytes = weight.nbytes if cast.offloaded else 0
     borrow = functools.partial(_borrow, module, loras, device, dtype, alone=in_vae)
     return Layer.of(weight, borrow, copy_bytes, rank_of(loras), as_floats=not stays_quantized)
 
@@ -101,11 +100,11 @@ def _is_plain(module: Any) -> bool:
     return known and not has_hooks(module) and getattr(module, "pre_quant_scale", None) is None
 
 
-def _stays_quantized(module: Any, dtype: torch.dtype, cast: Casting) -> bool:
+def _stays_quantized(module: Any, weight: Any, dtype: torch.dtype, cast: Casting) -> bool:
     """Whether the host would multiply by the quantised weight, and not by its floats."""
-    if not is_quantized(module.weight) or cast.through_functions or getattr(module, "_full_precision_mm", True):
+    if not is_quantized(weight) or cast.through_functions or getattr(module, "_full_precision_mm", True):
         return False
-    return not cast.forced or (module.weight.dtype == dtype and not _quantizes_input(module))
+    return not cast.forced or (weight.dtype == dtype and not _quantizes_input(module))
 
 
 def _quantizes_input(module: Any) -> bool:
@@ -114,15 +113,16 @@ def _quantizes_input(module: Any) -> bool:
 
 @contextmanager
 def _borrow(module: Any, loras: list[Lora], device: torch.device, dtype: torch.dtype, alone: bool) -> Iterator[Linear]:
-    quantized = _stays_quantized(module, dtype, Casting.now(module, device))
+    stored = module.weight
+    quantized = _stays_quantized(module, stored, dtype, Casting.now(module, device))
     # Unless it was prefetched, a streamed weight lands in a staging buffer that the next cast reuses.
-    staged = not alone and module.weight.device != device and not hasattr(module, "_prefetch")
+    staged = not alone and "_prefetch" not in vars(module) and stored.device != device
     quantize_input = _input_quantizer(module, device) if quantized and _quantizes_input(module) else None
     adapter = Adapter.of(loras, module.out_features, device, dtype)
     with comfy.ops.CastBiasWeightContext(
         module,
         device=device,
-        dtype=module.weight.dtype if quantized else dtype,
+        dtype=stored.dtype if quantized else dtype,
         bias_dtype=dtype,
         offloadable=True,
         compute_dtype=dtype,

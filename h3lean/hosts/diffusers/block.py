@@ -14,7 +14,7 @@ from ...geometry import Layout, Widths
 from ...kernels.operands import TokenRows, rotation_matrices
 from ...parallel.placement import start_run
 from ...plan import USUAL_TIMESTEPS, Guest
-from ...sampling.job import Request
+from ...sampling.job import Block, Request
 from ...sampling.modulation import modulations, rotary
 from ...sampling.moment import Moment
 from ...sampling.run import Run, Step
@@ -46,6 +46,10 @@ def _is_wrapped(block: Any) -> bool:
     return not isinstance(block.forward, functools.partial)
 
 
+def _layers_of(block: Any) -> Block:
+    return attention_layers(block.attn), mlp_layers(block.ff)
+
+
 def request(blocks: Any, layout: Layout, widths: Widths, text: Tensor, timesteps: int) -> Request:
     """`text` is `[batch, tokens, hidden]`, in the residual's type."""
     row, guests = widths.hidden * text.itemsize, []
@@ -60,7 +64,7 @@ def request(blocks: Any, layout: Layout, widths: Widths, text: Tensor, timesteps
         widths,
         text.device,
         text.dtype,
-        tuple((attention_layers(block.attn), mlp_layers(block.ff)) for block in blocks),
+        tuple(map(_layers_of, blocks)),
         frozenset(users_attention(block.attn) for block in blocks),
         guests=tuple(guests),
         observed=bool(guests) or any(_keeps_host_block(block) or _is_wrapped(block) for block in blocks),
@@ -74,6 +78,7 @@ class LeanTransformer:
     def __init__(self, settings: Settings, scheduler: Any) -> None:
         self.configure(settings, scheduler)
         self.step: Step | None = None
+        self.layers: dict[Any, Block] = {}  # by block, as this forward found them
         self.shared: tuple[Tensor, Any, TokenRows, Tensor] | None = None
 
     def configure(self, settings: Settings, scheduler: Any) -> None:
@@ -117,6 +122,7 @@ class LeanTransformer:
         rows, matrices = self._rows_and_rotations(adaln_indices, rotary_emb)
         schedule, dtype = step.schedule, step.job.backends.platform.dtype
         first, second = modulations(block, temb, rows, batch, dtype)
+        layers = self.layers.get(block) or _layers_of(block)
 
         def attend(h: Tensor) -> Tensor:
             return attn(h[None].to(dtype), rotary_emb, attention_mask)[0]
@@ -125,10 +131,9 @@ class LeanTransformer:
             if attention_mask is not None or _has_foreign_attention(attn):
                 step.yield_to("a custom attention processor, hook or mask")
                 schedule.add_foreign_attention_(x, first, attend)
-                schedule.add_mlp_(x, x, mlp_layers(block.ff), second)
+                schedule.add_mlp_(x, x, layers[1], second)
             else:
                 rope = rotary((attn.norm_q, attn.norm_k), matrices, dtype)
-                layers = attention_layers(attn), mlp_layers(block.ff)
                 attention = step.attention(users_attention(attn), len(x), None, layers[0].gate is not None)
                 schedule.add_block_(x, layers, (first, second), rope, attention)
         return batch

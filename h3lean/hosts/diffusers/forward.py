@@ -106,11 +106,12 @@ def _forward(
         table_rows = timestep_indices * h3.MINIMAX_H3_MODALITY_NUM + token_tags
         rotary_emb = tuple(table.to(x.dtype) for table in model.rope(position_ids))
 
-        lean.step = step
+        # Other code between the blocks may change their layers.
+        lean.step, lean.layers = step, {} if described.observed else dict(zip(blocks, described.blocks, strict=True))
         try:
             x = _through_blocks(blocks, step.cached, x, temb, table_rows, rotary_emb)
         finally:
-            lean.step = lean.shared = None
+            lean.step, lean.shared, lean.layers = None, None, {}
 
         def finish(head: Any, places: Tensor) -> Tensor:
             with edge_precision():

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ...geometry import ROTATION
 from ..contracts import HALVES, expect, expect_rounded, expect_tables, require
@@ -22,6 +23,9 @@ from .matmul_loop import matmul
 from .pipeline import sm_count, tiles
 
 Operand = Quantized | Tensor
+
+# By RoPE's matrices, which are the same for all blocks and head groups.
+_cos_sin = WeakTensorKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -97,12 +101,14 @@ def project_heads_(
     """
     head_dim = rotary.weights.shape[1]
     require(head_dim in (64, 128) and out.shape[1] % (parts * head_dim) == 0, "whole heads of 64 or 128 channels")
-    cos_sin = rotary.matrices[..., 0].transpose(1, 2).contiguous()
+    if (cos_sin := _cos_sin.get(rotary.matrices)) is None:
+        cos_sin = _cos_sin[rotary.matrices] = rotary.matrices[..., 0].transpose(1, 2).contiguous()
     expect("the gains of Q and K", rotary.weights, (2, head_dim))
     expect("RoPE's cosines and sines", cos_sin, (out.shape[0], 2, 3 * head_dim // 8))
     epilogue = epilogues.narrow_heads_epilogue if head_dim == 64 else epilogues.wide_heads_epilogue
     part_width = head_dim if interleaved else out.shape[1] // parts
-    for part, (columns, w) in enumerate(zip(out.chunk(len(weights), 1), weights, strict=True)):
+    places = out.chunk(len(weights), 1) if len(weights) > 1 else [out]
+    for part, (columns, w) in enumerate(zip(places, weights, strict=True)):
         _launch(columns, x, w, epilogue, (rotary.weights, cos_sin, rotary.eps, part_width, parts, part * part_width))
 
 

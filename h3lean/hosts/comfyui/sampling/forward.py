@@ -38,6 +38,7 @@ class LeanForward:
         self.step, self.backends, self._foreign_code = step, step.job.backends, foreign_code
         self.dtype, self._streaming = self.backends.platform.dtype, streaming
         self._rows: TokenRows | None = None
+        self._rotations: tuple[Tensor, Tensor] | None = None  # as the host and as we have them
 
     @contextmanager
     def installed(self, network: Any, guest_blocks: list[Any]) -> Iterator[None]:
@@ -207,8 +208,11 @@ class LeanForward:
         return x.dtype in (self.dtype, self.backends.residual_dtype)
 
     def _attention(self, attn: Any, x: Tensor, rope_freqs: Tensor, options: dict[str, Any]) -> tuple[Rotary, Attention]:
+        # Kernels convert each view once, and a patch between blocks may edit the table in place.
+        if not self._rotations or self._rotations[0] is not rope_freqs or self.step.job.request.observed:
+            self._rotations = rope_freqs, rope_freqs[0, :, 0]
         return (
-            rotary((attn.q_norm, attn.k_norm), rope_freqs[0, :, 0], x.dtype),
+            rotary((attn.q_norm, attn.k_norm), self._rotations[1], x.dtype),
             self.step.attention(users_attention(attn, options, x.device), len(x), *_block_facts(attn, options)),
         )
 
