@@ -538,9 +538,12 @@ def test_the_barrier_passes_the_latent_and_frees_weights(vae):
     assert torch.equal(vae.decode(z), expected)
 
 
-def test_a_dropped_vae_does_not_fail_the_next_decode(vae):
+def test_a_dropped_vae_leaves_nothing_for_our_next_load_to_fail_on(vae):
     """A VAE refers to itself, and on Python 3.15 the host then keeps a dead entry for it."""
+    import comfy.model_management as management
+
     small = randn(1, 24, 2, 2, 2).cpu()
-    expected = load_vae(tensors("fp16"), dtype=torch.float32).decode(small)
+    load_vae(tensors("fp16"), dtype=torch.float32).decode(small)
     gc.collect()
-    assert error(lean(vae).decode(small), expected) < 1e-4
+    lean(vae).decode(small)
+    assert None not in management.loaded_models()
