@@ -77,7 +77,7 @@ def measure(server: Server, card: Card, results: dict[str, Any]) -> None:
         results[f"new references, {path}"] = stages(server, job(CLIP, 0, path, turbo, references=True))
         results[f"Turbo with references, {path}"] = stages(server, job(CLIP, 4, path, turbo, references=True))
 
-    saved = to_prompt(templates.template("video_minimax_h3_t2v"), server.request("/object_info"))
+    saved = templates.as_switched(to_prompt(templates.template("video_minimax_h3_t2v"), server.request("/object_info")))
     templates.use_random_models(saved)
     templates.add_clocks(saved)
     for path, prompt in (("stock", saved), ("lean", templates.as_the_readme_says(saved))):

@@ -35,6 +35,31 @@ def insert_after(prompt: Graph, output: list[Any], kind: str, socket: str, **wid
             inputs[name] = inserted
 
 
+def as_switched(saved: Graph) -> Graph:
+    """Only what the outputs need while the switches stand as they do. The other branches may need a later ComfyUI."""
+    prompt = Graph()
+
+    def kept(value: Any) -> Any:
+        if not isinstance(value, list):
+            return value
+        kind, inputs = (saved[value[0]][part] for part in ("class_type", "inputs"))
+        if kind == "ComfySwitchNode" and isinstance(is_on := _boolean(saved, inputs["switch"]), bool):
+            return kept(inputs["on_true" if is_on else "on_false"])
+        if value[0] not in prompt:
+            prompt.add(kind, value[0], **{name: kept(each) for name, each in inputs.items()})
+        return value
+
+    for node_id, node in saved.items():
+        if node["class_type"].startswith("Save"):
+            kept([node_id, 0])
+    return prompt
+
+
+def _boolean(prompt: Graph, value: Any) -> Any:
+    is_primitive = isinstance(value, list) and prompt[value[0]]["class_type"] == "PrimitiveBoolean"
+    return _boolean(prompt, prompt[value[0]]["inputs"]["value"]) if is_primitive else value
+
+
 def with_our_nodes(stock: Graph, **widgets: Any) -> Graph:
     prompt, [(kind, widgets)] = copy.deepcopy(stock), lean(**widgets)
     for node_id, guider in inputs_of(prompt, "BasicGuider").items():
@@ -55,8 +80,7 @@ def as_the_readme_says(stock: Graph) -> Graph:
 
 
 def use_random_models(prompt: Graph) -> None:
-    """The LoRA's file only has to exist, since the Turbo switch is off."""
-    set_everywhere(prompt, unet_name="full.safetensors", lora_name="full.safetensors", clip_name="nvfp4.safetensors")
+    set_everywhere(prompt, unet_name="full.safetensors", clip_name="nvfp4.safetensors")
     for loader in inputs_of(prompt, "VAELoader").values():
         loader["vae_name"] = "audio.safetensors" if "audio" in loader["vae_name"] else "int8.safetensors"
 

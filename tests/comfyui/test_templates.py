@@ -6,7 +6,7 @@ from installed import installed
 from support import error, frames_of
 from template_files import write_files
 
-from benchmarks.templates import inputs_of, reports, set_everywhere, template, with_our_nodes
+from benchmarks.templates import as_switched, inputs_of, reports, set_everywhere, template, with_our_nodes
 from benchmarks.workflows import BYPASSED, MUTED, to_prompt
 
 pytest.importorskip("comfyui_workflow_templates_json", reason='needs the templates: pip install ".[test]"')
@@ -23,6 +23,10 @@ TEMPLATES = [
     "video_fastvideo_fasth3_t2v",
     "video_fastvideo_fasth3_i2v",
     "video_fasth3_ominiref_r2v",
+    "video_minimax_h3_character_swap",
+    "video_pika_h3_flex_t2v",
+    "video_pika_h3_flex_fl2va",
+    "video_pika_h3_flex_ref2va",
 ]
 WIDTH, HEIGHT, FRAMES, STEPS = 288, 64, 22, 2  # two tiles, since the host decodes a single one
 CLOSE = 0.03  # two correct INT8 paths round differently
@@ -41,9 +45,12 @@ def object_info(server):
 
 @pytest.fixture
 def opened(server, object_info):
-    def open_small(name):
+    def open_small(name, changed=None, **widgets):
         prompt = to_prompt(template(name), object_info)
         skip_pose_estimation(prompt)
+        if changed:
+            prompt[changed(prompt)]["inputs"].update(widgets)
+        prompt = as_switched(prompt)
         if missing := lacking(prompt, object_info):
             pytest.skip(f"this ComfyUI lacks {', '.join(sorted(missing))}")
         write_files(server.log.parent, prompt)
@@ -109,17 +116,24 @@ def test_a_template_gives_stocks_result(server, opened, name):
     latent_like_stocks(server, opened(name))
 
 
+def turbo_switch(prompt):
+    [lora] = inputs_of(prompt, "LoraLoaderModelOnly")
+    switches = inputs_of(prompt, "ComfySwitchNode").values()
+    return next(each["switch"][0] for each in switches if each["on_true"] == [lora, 0])
+
+
+def control(prompt):
+    return next(iter(inputs_of(prompt, "MiniMaxH3FunControlNetApply")))
+
+
 @pytest.mark.parametrize(
-    ("name", "kind", "widget", "value"),
-    [(TEXT_TO_VIDEO, "PrimitiveBoolean", "value", True), (CONTROLNET, "MiniMaxH3FunControlNetApply", "strength", 0)],
+    ("name", "changed", "widgets"),
+    [(TEXT_TO_VIDEO, turbo_switch, {"value": True}), (CONTROLNET, control, {"strength": 0})],
     ids=["turbo on", "control off"],
 )
-def test_a_templates_setting_takes_effect(server, opened, name, kind, widget, value):
-    prompt = opened(name)
-    as_saved, _ = run(server, with_our_nodes(prompt))
-    [inputs] = inputs_of(prompt, kind).values()
-    inputs[widget] = value
-    assert error(latent_like_stocks(server, prompt), as_saved) > 5 * CLOSE
+def test_a_templates_setting_takes_effect(server, opened, name, changed, widgets):
+    as_saved, _ = run(server, with_our_nodes(opened(name)))
+    assert error(latent_like_stocks(server, opened(name, changed, **widgets)), as_saved) > 5 * CLOSE
 
 
 @pytest.mark.parametrize(("mode", "source"), [(BYPASSED, ["140:127", 0]), (MUTED, None)], ids=["bypassed", "muted"])
