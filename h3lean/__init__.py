@@ -28,7 +28,7 @@ __all__ = [
     "save_latent",
     "save_video",
 ]
-__version__ = "0.5.0"
+__version__ = "0.5.1"
 
 Module = TypeVar("Module")
 
