@@ -145,6 +145,10 @@ class Frontend:
         assert self.outcome() == "success"
         return set(self.page.evaluate("run.progress"))
 
+    def wait_until_idle(self):
+        while any(self.server.request("/queue").values()):
+            self.page.wait_for_timeout(100)
+
     def outcome(self):
         return self.page.wait_for_function("run.end").json_value()
 

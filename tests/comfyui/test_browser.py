@@ -28,6 +28,7 @@ def session(comfyui, tmp_path_factory):
 
 @pytest.fixture
 def frontend(session, tmp_path):
+    session.wait_until_idle()  # or the end of an earlier test's run would pass for that of this one's
     session.errors.clear()
     yield session
     session.page.screenshot(path=tmp_path / "screenshot.png")
