@@ -104,7 +104,8 @@ def latent_like_stocks(server, prompt):
     latent, frames = run(server, with_our_nodes(prompt))
     [report] = reports(server)[before:]
     length = 1 if inputs_of(prompt, "SaveImage") else FRAMES
-    assert f"{WIDTH}x{HEIGHT}x{length}: {STEPS} steps" in report
+    steps = next((each["sigmas"].count(",") for each in inputs_of(prompt, "ManualSigmas").values()), STEPS)
+    assert f"{WIDTH}x{HEIGHT}x{length}: {steps} steps" in report
     assert lean_decodes(server) > decodes
     assert frames.shape == (length, HEIGHT, WIDTH, 3)
     assert error(latent, expected) < CLOSE
