@@ -53,13 +53,16 @@ def test_any_other_patch_leaves_the_layer_to_the_host(unusual):
 
 @pytest.mark.gpu
 def test_a_merge_is_right_and_the_same_wherever_the_weights_are(comfyui, tmp_path):
-    """Dynamic VRAM has to start before torch, and so in a process of its own."""
-    command = [sys.executable, "-m", "benchmarks.merges", comfyui, tmp_path / "merges.json", "miniature"]
+    """Dynamic VRAM has to start before torch, and so in a process of its own.
+
+    At full width: with a miniature's weights, chance puts our error anywhere from 0.75 to 1.5 times stock's.
+    """
+    command = [sys.executable, "-m", "benchmarks.merges", comfyui, tmp_path / "merges.json"]
     subprocess.run(command, check=True, cwd=REPOSITORY)
     results = json.loads((tmp_path / "merges.json").read_bytes())
     for size in ("faint", "strong"):
         for kernels in ("auto", "kitchen"):
             ours, stock = results[f"{size}, {kernels}"], results[f"{size}, stock"]
-            assert ours["kept_share"] == pytest.approx(1, abs=0.25)  # chance moves it by 0.08
+            assert ours["kept_share"] == pytest.approx(1, abs=0.05)
             assert ours["video_error"] < 1.05 * stock["video_error"]
             assert [value for name, value in ours.items() if name.startswith("same_bits")] == [True] * 4
